@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from tvmopt.builder.logs import schedule_for
 from tvmopt.compiler import targets
 from tvmopt.rules import registry
-from tvmopt.runtime.rounds import FINAL_TURNS, fastest
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.tools.rounds import FINAL_TURNS, fastest
 from tvmopt.tuning import session
-from tvmopt.tuning.logs import schedule_for
 from tvmopt.tuning.search import Search
 from tvmopt.tuning.task import Builder, Task
 

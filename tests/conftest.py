@@ -34,6 +34,14 @@ def adamw_bundle(tmp_path_factory):
     return tvmopt.build(["adamw"], tmp_path_factory.mktemp("adamw") / "bundle")
 
 
+@pytest.fixture(scope="session")
+def shipped(tmp_path_factory):
+    """A default AdamW build with its C library and its wheel. Tests must not change it."""
+    import tvmopt
+
+    return tvmopt.build("adamw", tmp_path_factory.mktemp("shipped") / "a folder", c=True, wheel="my_adamw")
+
+
 @pytest.fixture(autouse=True)
 def forget_own_rules(monkeypatch):
     """A rule that a test defines is gone from the registry afterwards."""

@@ -1,7 +1,7 @@
 """A compiler for fused optimizer steps on Apache TVM."""
 
-from ._api import build, create, list_rules
-from ._tune import tune
+from ._version import __version__ as __version__
+from .api import build, create, list_rules, tune
 from .runtime import (
     BuildError,
     Bundle,
@@ -19,8 +19,6 @@ from .runtime import (
     RuleError,
     load,
 )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BuildError",

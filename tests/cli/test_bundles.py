@@ -10,7 +10,7 @@ import typer
 
 import tvmopt
 from tests.harness import python
-from tvmopt.runtime import manifest
+from tvmopt.runtime.bundles import manifest
 from tvmopt.runtime.commands import options
 
 KERNELS = ["adamw_f32", "adamw_f32_out", "adamw_amsgrad_f32", "adamw_amsgrad_f32_out"]

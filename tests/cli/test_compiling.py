@@ -7,16 +7,17 @@ import pytest
 
 import tvmopt
 from tests.deploy import tools
-from tvmopt.compiler import bundle, targets
-from tvmopt.runtime import rounds
-from tvmopt.runtime.spec import Spec
+from tvmopt.builder import deployment
+from tvmopt.compiler import targets
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.tools import rounds
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """Records what the compiler is asked for, in place of compiling it."""
     calls = []
-    monkeypatch.setattr(bundle, "build", lambda *arguments: calls.append(arguments) or [])
+    monkeypatch.setattr(deployment, "build", lambda *arguments: calls.append(arguments) or [])
     return calls
 
 

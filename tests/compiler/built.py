@@ -3,11 +3,12 @@
 import dataclasses
 
 import tvmopt
-from tvmopt.compiler import bundle, targets
-from tvmopt.compiler.kernel import describe
+from tvmopt.builder import bundle
+from tvmopt.builder.logs import Schedule
+from tvmopt.compiler import targets
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
 from tvmopt.schedules import cpu
-from tvmopt.tuning.logs import Schedule
 
 
 def scheduled(folder, specs, target=None, **knobs):

@@ -12,16 +12,17 @@ import torch
 import tvmopt
 from tests.cuda.support import bits, needs_gpu, problem, run
 from tests.harness import refused, state_of
-from tvmopt.compiler import bundle, targets
+from tvmopt.builder import bundle
+from tvmopt.builder.logs import Schedule
+from tvmopt.compiler import targets
 from tvmopt.compiler.cuda import nvcc
-from tvmopt.compiler.kernel import describe
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
-from tvmopt.runtime.arrays import CUDA
-from tvmopt.runtime.cuda import driver
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.arrays.views import CUDA
 from tvmopt.runtime.devices import device_for
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.devices.cuda import driver
 from tvmopt.schedules import cuda
-from tvmopt.tuning.logs import Schedule
 
 
 def ones(gpu, size=300):

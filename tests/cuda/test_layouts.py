@@ -11,13 +11,14 @@ import tvmopt
 from tests.cuda.support import EIGHT_BIT, KERNELS, bits, checked, each_kernel, needs_gpu, problem, run
 from tests.harness import bfloat16, normal
 from tests.reference import Reference, float64
-from tvmopt.compiler import bundle, targets
-from tvmopt.compiler.kernel import describe
+from tvmopt.builder import bundle
+from tvmopt.builder.logs import Schedule
+from tvmopt.compiler import targets
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
-from tvmopt.runtime import batches
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.step import batches
 from tvmopt.schedules import cuda
-from tvmopt.tuning.logs import Schedule
 
 # A warp's piece, an 8-bit block, a tile, a line and a segment.
 EDGES = [size + excess for size in (128, 256, 1024, 4096, 16384) for excess in (-1, 0, 1)]

@@ -13,10 +13,10 @@ from tests.cuda.support import SAMPLE, needs_nvcc
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS
 from tvmopt.compiler import targets
 from tvmopt.compiler.cuda import module, nvcc
-from tvmopt.compiler.kernel import describe
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
-from tvmopt.runtime.cuda import driver
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.devices.cuda import driver
 from tvmopt.schedules import cuda
 
 pytestmark = needs_nvcc

@@ -10,8 +10,8 @@ import pytest
 from tests.cuda.test_bundles import PLAIN_SGD
 from tests.tuning.test_rpc import farm  # noqa: F401
 from tvmopt.compiler import targets
-from tvmopt.runtime import rounds
-from tvmopt.runtime.cuda import driver
+from tvmopt.runtime.devices.cuda import driver
+from tvmopt.runtime.tools import rounds
 from tvmopt.schedules import cuda
 from tvmopt.tuning import rpc
 
@@ -54,6 +54,6 @@ def test_over_rpc(gpu, cli, monkeypatch, request, tmp_path):
     for name, value in gpu.environment.items():
         monkeypatch.setenv(name, value)
     program = shutil.copytree(rpc._HERE, tmp_path / "tuning") / "worker.py"
-    program.write_text(f"from tvmopt.runtime import rounds\n{SMALL}\n{program.read_text()}")
+    program.write_text(f"from tvmopt.runtime.tools import rounds\n{SMALL}\n{program.read_text()}")
     monkeypatch.setattr(rpc, "_HERE", program.parent)
     check_log(*cli.json(*TUNE, "--rpc", request.getfixturevalue("farm").address))

@@ -13,11 +13,11 @@ from tests.reference import Reference, float64
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu.header import header
 from tvmopt.compiler.cpu.library import build_library
-from tvmopt.compiler.kernel import describe
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
-from tvmopt.runtime import codecs
-from tvmopt.runtime.arrays import numpy_dtype
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.arrays.views import numpy_dtype
+from tvmopt.runtime.state import codecs
 from tvmopt.schedules import cpu
 
 GUARD = 3  # items on each side of the weights, which also leaves them off every vector boundary

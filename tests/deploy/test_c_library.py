@@ -12,9 +12,9 @@ from tests.deploy import programs, tools
 from tests.deploy.programs import Case
 from tests.harness import ROOT, refused
 from tests.reference import CASES
-from tvmopt.compiler import bundle
+from tvmopt.builder import bundle, deployment
 from tvmopt.rules import rule
-from tvmopt.runtime import codecs
+from tvmopt.runtime.state import codecs
 
 HERE = Path(__file__).parent
 
@@ -85,7 +85,7 @@ def test_libraries_link_together_and_take_threads(shipped, tmp_path, monkeypatch
         """Ends a comment */ #error"""
         return h.double * h.NULL * g, {}
 
-    monkeypatch.setattr(bundle, "known_answers", lambda kernels: None)
+    monkeypatch.setattr(deployment, "known_answers", lambda kernels: None)
     monkeypatch.setattr(bundle, "_compiled", lambda *arguments: b"")  # only the libraries matter here
     compiler, narrowed = tools.need("c++"), {"switches": {"amsgrad": False}}
     tvmopt.build(["adamw", odd_names], tmp_path, c=True, **narrowed)

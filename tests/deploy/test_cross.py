@@ -18,7 +18,7 @@ from tests.reference import CASES
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu import entries
 from tvmopt.compiler.cpu.module import build_module
-from tvmopt.compiler.toolchain import ffi_includes
+from tvmopt.compiler.targets.toolchain import ffi_includes
 from tvmopt.schedules import cpu
 
 # Each target, the least CPU that must run it, and one that must refuse it.

@@ -13,8 +13,8 @@ from tests.reference import CASES
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu import entries
 from tvmopt.compiler.cpu.module import build_module
-from tvmopt.runtime import codecs
-from tvmopt.runtime.arrays import numpy_dtype
+from tvmopt.runtime.arrays.views import numpy_dtype
+from tvmopt.runtime.state import codecs
 from tvmopt.schedules import cpu
 
 KERNELS = {

@@ -7,12 +7,13 @@ import subprocess
 
 import pytest
 
-from tvmopt.compiler import bundle, targets
-from tvmopt.compiler.kernel import describe
+from tvmopt.builder import bundle
+from tvmopt.builder.logs import Schedule
+from tvmopt.compiler import targets
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
 from tvmopt.schedules import cpu
-from tvmopt.tuning.logs import Schedule
 
 _PLAIN = Spec("sgd")
 _SYSTEMS = {

@@ -11,7 +11,7 @@ import tvmopt
 from tests import reference
 from tests.harness import STORAGES, WITHOUT_TORCH, Checked, normal, python, refused, state_of
 from tvmopt import RuleError, rules
-from tvmopt.compiler.variants import Variants
+from tvmopt.builder.variants import Variants
 from tvmopt.rules import Hyper, Scalar, State, Switch, rule
 
 SOURCE = '''\

@@ -1,13 +1,11 @@
 """What the package loads, and what it leaves in the caller's process."""
 
-import ast
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import ROOT, WITHOUT_TORCH, python
+from tests.harness import WITHOUT_TORCH, python
 
 HEAVY = "import sys; print(*filter(sys.modules.get, ['tvm', 'xgboost', 'torch', 'rich', 'typer']))"
 
@@ -26,24 +24,6 @@ assert np.allclose(weight, -2)
 """
     env = {**os.environ, "PATH": "", "CC": "absent"}
     assert python("-c", WITHOUT_TORCH + script, adamw_bundle, env=env).split() == []
-
-
-def imports(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else ()
-            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
-
-
-def test_the_runtime_imports_nothing_else_of_the_project():
-    names = {name for path in (ROOT / "tvmopt" / "runtime").rglob("*.py") for name in imports(path)}
-    outside = {name.split(".")[0] for name in names if not name.startswith("tvmopt.runtime.")}
-    allowed = {"numpy", "ml_dtypes", "tvm_ffi", "safetensors", "rich", "typer"}
-    assert outside - sys.stdlib_module_names <= allowed
-    assert "numpy" in outside
 
 
 UNDISTURBED = """

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import tvmopt.torch
-from tvmopt.runtime.spec import DUPLICATES, STATES, WEIGHTS
+from tvmopt.runtime.abi.spec import DUPLICATES, STATES, WEIGHTS
 
 PATH = Path(tvmopt.torch.__file__).with_suffix(".pyi")
 HEAD = """\
@@ -21,7 +21,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..runtime.bundle import Bundle
+from ..runtime.bundles.bundle import Bundle
 from .classes import optimizer_class as optimizer_class
 from .optimizer import Optimizer as Optimizer
 

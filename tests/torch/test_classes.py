@@ -144,7 +144,7 @@ def test_a_refused_group_is_not_added(group, words):
 
 @pytest.mark.parametrize("in_class", [False, True])
 def test_a_bundle_runs_with_no_compiler(adamw_bundle, monkeypatch, in_class):
-    monkeypatch.delattr("tvmopt.compiler.cache.OnDemand")
+    monkeypatch.delattr("tvmopt.builder.cache.OnDemand")
     if in_class:
         ours = optimizer_class("adamw", bundle=adamw_bundle)(parameters())
     else:

@@ -1,7 +1,7 @@
 import pytest
 
-from tvmopt.runtime import rounds
-from tvmopt.tuning import logs as schedules
+from tvmopt.builder import logs as schedules
+from tvmopt.runtime.tools import rounds
 
 
 @pytest.fixture(autouse=True)

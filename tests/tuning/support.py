@@ -2,8 +2,8 @@ import json
 from pathlib import Path
 
 import tvmopt
+from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
-from tvmopt.tuning.space import Space
 
 HOST = targets.host()
 SPACE = Space(HOST)

@@ -10,13 +10,13 @@ import pytest
 
 import tvmopt
 from tvmopt import tuning_logs
+from tvmopt.builder import logs
+from tvmopt.builder.log import Log
+from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 from tvmopt.rules import registry
-from tvmopt.runtime.spec import Spec
-from tvmopt.tuning import logs
-from tvmopt.tuning.log import Log
+from tvmopt.runtime.abi.spec import Spec
 from tvmopt.tuning.session import LocalRunner
-from tvmopt.tuning.space import Space
 
 from .support import HOST, SPACE, tried, tune_sgd
 
@@ -144,8 +144,8 @@ def test_choosing_a_schedule_imports_no_compiler():
 import sys
 from tvmopt.compiler.targets import host
 from tvmopt.rules import registry
-from tvmopt.runtime.spec import Spec
-from tvmopt.tuning.logs import schedule_for
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.builder.logs import schedule_for
 schedule_for(registry.find("radam"), Spec("radam", mode="out"), host(), None)
 assert not {"tvm", "xgboost"} & set(sys.modules)
 """

@@ -5,15 +5,15 @@ import sys
 import pytest
 
 import tvmopt
-from tvmopt.runtime.rounds import time_round
+from tvmopt.runtime.tools.rounds import time_round
 from tvmopt.tuning.search import Search
 
 from .support import PLAIN, SPACE, read_log, tried, tune_sgd
 
 RUNTIME_ALONE = """
 import pathlib, sys
-sys.modules.update(dict.fromkeys(["tvm", "xgboost", "torch", "tvmopt.compiler", "tvmopt.tuning"]))
-from tvmopt.runtime import rounds
+sys.modules.update(dict.fromkeys(["tvm", "xgboost", "torch", "tvmopt.compiler", "tvmopt.builder"]))
+from tvmopt.runtime.tools import rounds
 rounds.FOOTPRINT = 1 << 20
 rounds.time_round(pathlib.Path(sys.argv[1]), threads=1)
 """

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from tvm.s_tir import meta_schedule as ms
 
+from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 from tvmopt.tuning import search
 from tvmopt.tuning.search import Search
-from tvmopt.tuning.space import Space
 
 from .support import HOST, SPACE
 

@@ -8,11 +8,11 @@ import pytest
 
 import tvmopt
 from benchmarks import search as benchmark
-from tvmopt.compiler import bundle
-from tvmopt.compiler.kernel import describe
+from tvmopt.builder import bundle
+from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import State, rule
-from tvmopt.runtime import rounds
-from tvmopt.runtime.spec import Spec
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.tools import rounds
 from tvmopt.tuning import search, session
 from tvmopt.tuning.task import Builder, Task
 

@@ -10,8 +10,8 @@ from typer import Argument, Option
 import tvmopt
 
 from ..rules import Rule, registry
-from ..runtime.arrays import CPU
-from ..runtime.bench import Subject
+from ..runtime.abi.spec import Spec
+from ..runtime.arrays.views import CPU
 from ..runtime.commands import options, output
 from ..runtime.commands.bundles import Select, knobs
 from ..runtime.commands.options import (
@@ -27,7 +27,7 @@ from ..runtime.commands.options import (
 )
 from ..runtime.commands.output import counted
 from ..runtime.errors import InvalidValueError
-from ..runtime.spec import Spec
+from ..runtime.tools.bench import Subject
 
 
 def _path(*flags: str, metavar: str = "DIR", help: str) -> Any:
@@ -63,14 +63,14 @@ def _targets(given: list[str] | None) -> list[str]:
 
 
 def _expanded(rules: list[Rule], selection: Selection) -> list[tuple[Rule, Spec]]:
-    from ..compiler.variants import Variants
+    from ..builder.variants import Variants
 
     return Variants.parse(**asdict(selection)).expand(rules)
 
 
 def on_demand(rules: list[str], select: Select) -> list[Subject]:
+    from ..builder.cache import OnDemand
     from ..compiler import targets
-    from ..compiler.cache import OnDemand
 
     found = _rules(rules or registry.names())
     wanted = _expanded(found, select([rule.signature for rule in found]))
@@ -179,8 +179,8 @@ def build(
     selection = Selection.parse(signatures, dtypes, grad_dtypes, weights, state, rows, switches)
     wanted = _expanded(found, selection)
 
-    from ..compiler import bundle
-    from ..compiler.extras import Extras
+    from ..builder import deployment
+    from ..builder.extras import Extras
     from ..compiler.targets import distinct, find
 
     chosen, added = (
@@ -188,15 +188,15 @@ def build(
         Extras.parse(c if c_name is None else c_name, openmp, wheel),
     )
     if tune:
-        bundle.check(wanted, chosen, folder, added)
+        deployment.check(wanted, chosen, folder, added)
     tuned = _tuned(found, machines, selection, trials=trials, logs=logs, rpc=rpc) if tune else []
     with output.working("compiling"):
         if emit_source:
-            from ..compiler.cuda import source
+            from ..builder import source
 
             files = sorted(source.emit_source(wanted, chosen[0], folder, logs).iterdir())
         else:
-            files = bundle.build(wanted, chosen, folder, logs, added)
+            files = deployment.build(wanted, chosen, folder, logs, added)
     report = {
         "folder": str(folder),
         "targets": [target.name for target in chosen],

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from typer import Argument
 
 from ..rules import Rule, State, registry
+from ..runtime.abi.signature import Hyper, Switch
 from ..runtime.commands import output
 from ..runtime.commands.options import Json
-from ..runtime.signature import Hyper, Switch
 
 
 def list_rules(

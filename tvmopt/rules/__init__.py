@@ -1,6 +1,7 @@
 """Write an update rule once, and get every storage format, row gradients, tuning and bundles."""
 
-from ..runtime.signature import Hyper, Switch
+from ..runtime.abi.signature import Hyper, Switch
+from . import adam, adaptive, mxnet, sgd, sign_based  # noqa: F401  (they register themselves)
 from .contract import Rule, Scalar, State
 from .ops import (
     average,

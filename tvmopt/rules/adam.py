@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-from ..runtime.signature import Hyper, Switch
+from ..runtime.abi.signature import Hyper, Switch
 from .common import (
     BETA1,
     BETA2,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.signature import Hyper
+from ..runtime.abi.signature import Hyper
 from .contract import State
 from .ops import Expr, average, maximum, sqrt, where
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+from ..runtime.abi.options import OPTIONS
+from ..runtime.abi.signature import Hyper, Signature, Switch, parse_flag, parse_number
+from ..runtime.abi.spec import LOW, MASTER
 from ..runtime.errors import Error, InvalidValueError, RuleError
-from ..runtime.optimizer import OPTIONS
-from ..runtime.signature import Hyper, Signature, Switch, parse_flag, parse_number
-from ..runtime.spec import LOW, MASTER
 
 _MOST_DECLARED = 64
 _RESERVED_HYPERS = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Set
 
-from ..runtime.signature import Hyper
+from ..runtime.abi.signature import Hyper
 from .common import (
     BETA1,
     BETA2,

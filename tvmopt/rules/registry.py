@@ -1,6 +1,5 @@
 """The one table of rules, built in or defined by the user."""
 
-import functools
 import os
 import sys
 import traceback
@@ -9,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Never
 
+from ..runtime.abi.spec import DUPLICATES, choice
 from ..runtime.errors import Error, InvalidTypeError, InvalidValueError, RuleError, unknown
 from ..runtime.files import parse_path, reported
-from ..runtime.spec import DUPLICATES, choice
 from .contract import Rule, States, as_names, declare
 
 _LARGEST_FILE = 1 << 20
@@ -42,7 +41,7 @@ def rule(
         policy = choice("duplicates", duplicates, DUPLICATES)
         made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy)
         for word in (own_name, *others):
-            if not made.built_in and word in _built_ins():
+            if not made.built_in and word in _built_in:
                 raise RuleError(f"rule name {word!r} belongs to a built-in rule; choose another")
         table = _built_in if made.built_in else _users
         # An alias that an earlier definition declared must not keep that definition alive.
@@ -53,15 +52,8 @@ def rule(
     return register
 
 
-@functools.cache
-def _built_ins() -> dict[str, Rule]:
-    from . import adam, adaptive, mxnet, sgd, sign_based  # noqa: F401
-
-    return _built_in
-
-
 def names() -> list[str]:
-    return sorted({found.name for found in {**_built_ins(), **_users}.values()})
+    return sorted({found.name for found in {**_built_in, **_users}.values()})
 
 
 def find(wanted: str | os.PathLike[str] | Rule) -> Rule:
@@ -76,7 +68,7 @@ def find(wanted: str | os.PathLike[str] | Rule) -> Rule:
     path, _, name = (text, "", "") if text.lower().endswith(".py") else text.rpartition(":")
     if path.strip().lower().endswith(".py"):
         return _from_file(parse_path("the rule file", path.strip()), name.strip().lower())
-    known = {**_built_ins(), **_users}
+    known = {**_built_in, **_users}
     key = text.lower().replace("-", "_")
     if key not in known:
         raise InvalidValueError(unknown("rule", text, sorted(known)))

@@ -1,6 +1,6 @@
 """Stochastic gradient descent."""
 
-from ..runtime.signature import Hyper, Switch
+from ..runtime.abi.signature import Hyper, Switch
 from .common import FLAG, Inputs, Update, nonnegative, plus_decay
 from .contract import State
 from .ops import Expr, where

@@ -1,6 +1,6 @@
 """Rules that move every element by the same distance."""
 
-from ..runtime.signature import Hyper
+from ..runtime.abi.signature import Hyper
 from .common import DECAY, Inputs, Update, nonnegative, plus_decay
 from .contract import State
 from .ops import Expr, average, sign

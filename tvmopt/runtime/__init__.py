@@ -1,7 +1,7 @@
 """Loads bundles and runs their kernels. It imports nothing else of the project, nor tvm or torch."""
 
-from .arrays import Rows
-from .bundle import Bundle, load
+from .arrays.views import Rows
+from .bundles.bundle import Bundle, load
 from .errors import (
     BuildError,
     DeviceError,
@@ -15,7 +15,7 @@ from .errors import (
     RuleError,
 )
 from .optimizer import Optimizer
-from .settings import PerParameter
+from .step.settings import PerParameter
 
 __all__ = [
     "BuildError",

@@ -1,45 +1,24 @@
 """The optimizer that users hold."""
 
-import math
-import numbers
 import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import checkpoint, entries
-from .devices import KernelSource
-from .engine import Engine, Gate, default_threads
+from .abi.options import MOST_THREADS, OPTIONS, parse_integer, parse_seed
+from .abi.signature import parse_flag
+from .devices.base import KernelSource
 from .errors import FormatError, InvalidTypeError, InvalidValueError
 from .files import check_format, parse_path
-from .parameter import Parameter, Storage, random_stream
-from .settings import Settings, in_order, presence, switched_on
-from .signature import Hyper, parse_flag
+from .state import checkpoint
+from .state.parameter import Parameter, Storage, random_stream
+from .state.state_dict import export, prepare_import
+from .step.engine import Engine, default_threads, parse_gate
+from .step.settings import Settings, in_order, presence, switched_on
 
 if TYPE_CHECKING:
-    from .cuda.launcher import Outcome
-
-OPTIONS = ("weights", "state", "duplicates", "max_grad_norm", "skip_nonfinite", "seed", "threads")
-MOST_THREADS = 1024
-
-
-def parse_integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InvalidTypeError(f"{name} is {value!r}, expected an integer")
-    if not low <= int(value) <= high:
-        raise InvalidValueError(f"{name} is {value}, expected {low} to {high}")
-    return int(value)
-
-
-def parse_seed(seed: Any) -> int:
-    return parse_integer("seed", seed, -(1 << 63), (1 << 64) - 1)
-
-
-def parse_gate(max_grad_norm: Any, skip_nonfinite: Any) -> Gate | None:
-    [limit] = Hyper(None, above=0, optional=True).parse("max_grad_norm", max_grad_norm)
-    gate = Gate(math.inf if math.isnan(limit) else limit, parse_flag("skip_nonfinite", skip_nonfinite))
-    return gate if gate.measures else None
+    from .devices.cuda.launcher import Outcome
 
 
 def _collection(given: Any, what: str) -> Sequence[Any] | Mapping[Any, Any]:
@@ -163,9 +142,7 @@ class Optimizer:
         """Copies of all states as stored or, with `float32`, decoded."""
         float32 = parse_flag("float32", float32)
         with self._lock:
-            state = {
-                parameter.key: entries.export(parameter, float32) for parameter in self._engine.parameters
-            }
+            state = {parameter.key: export(parameter, float32) for parameter in self._engine.parameters}
             return {"format": checkpoint.FORMAT, "rule": self.rule, "seed": self._seed, "state": state}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -181,7 +158,7 @@ class Optimizer:
         given = in_order(state_dict["state"], self._keys, "the checkpoint")
         with self._lock:
             parameters = self._engine.parameters
-            commits = [entries.prepare_import(*pair) for pair in zip(parameters, given, strict=True)]
+            commits = [prepare_import(*pair) for pair in zip(parameters, given, strict=True)]
             for position, (parameter, commit) in enumerate(zip(parameters, commits, strict=True)):
                 parameter.stream = random_stream(seed, position)
                 commit()

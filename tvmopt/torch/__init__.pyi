@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT
 
-from ..runtime.bundle import Bundle
+from ..runtime.bundles.bundle import Bundle
 from .classes import optimizer_class as optimizer_class
 from .optimizer import Optimizer as Optimizer
 

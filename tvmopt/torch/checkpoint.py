@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..runtime.abi.signature import Signature
 from ..runtime.errors import FormatError
-from ..runtime.signature import Signature
 from .options import GROUP_DEFAULTS, IMPLIED, STORAGE_DEFAULTS, TORCH_DEFAULTS
 
 Group = dict[str, Any]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ..rules import Rule, registry
-from ..runtime.bundle import Bundle, BundledRule
+from ..runtime.abi.signature import Hyper, Signature
+from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.errors import InvalidTypeError, RuleError, unknown
-from ..runtime.signature import Hyper, Signature
 from .optimizer import Optimizer, opened
 from .options import GROUP_DEFAULTS, OPTIMIZER_DEFAULTS
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime import entries
-from ..runtime.arrays import CPU, DeviceId
-from ..runtime.devices import Buffer, KernelSource
+from ..runtime.abi.job import Clock
+from ..runtime.abi.spec import LOW, MASTER, Slot
+from ..runtime.arrays.views import CPU, DeviceId
+from ..runtime.devices.base import Buffer, KernelSource
 from ..runtime.errors import FormatError
-from ..runtime.job import Clock
-from ..runtime.parameter import Parameter
-from ..runtime.settings import presence, switched_on
-from ..runtime.spec import LOW, MASTER, Slot
+from ..runtime.state import state_dict
+from ..runtime.state.parameter import Parameter
+from ..runtime.step.settings import presence, switched_on
 from .options import Options
 from .shards import Sharding, local_part, resharding_error
 from .watched import Entry, contents
@@ -83,7 +83,7 @@ class Member:
     def _own_keys(self, entry: Mapping[str, Any]) -> dict[str, str]:
         """The runtime's name for each key of an entry, but for those that other libraries keep there."""
         arrays = {str(key).removesuffix(_CODES) for key in entry.keys() - self._numbers}
-        states = entries.known_states(self.parameter, arrays)
+        states = state_dict.known_states(self.parameter, arrays)
         scales = [state.scale for state in states.values()]
         names = {name: name for name in (*self._numbers, *states, *scales, LOW, MASTER)}
         names |= {name + _CODES: name for name in states}
@@ -101,7 +101,7 @@ class Member:
                     f"the state of {parameter.label} has both {first!r} and {second!r}, expected one; to "
                     "change formats through set_state_dict, set export_float32 = True on both optimizers"
                 )
-        scales = {state.scale for state in entries.known_states(parameter, names.values()).values()}
+        scales = {state.scale for state in state_dict.known_states(parameter, names.values()).values()}
         with torch.no_grad():
             own = {
                 name: self._local_scales(given[key]) if name in scales else self._local(given[key])
@@ -112,7 +112,7 @@ class Member:
             return
         if parameter.source.signature.name == "sgd":
             own.setdefault("step", 1)  # torch's SGD does not count, and has a buffer once it has stepped
-        entries.prepare_import(parameter, _with_usable_hidden_bits(own))()
+        state_dict.prepare_import(parameter, _with_usable_hidden_bits(own))()
 
     def succeed(self, earlier: "Member") -> None:
         """Take over the tensors that `earlier` has shown, since the user may hold them."""
@@ -181,7 +181,7 @@ class Member:
         scales = [slot.name for slot in parameter.slots if slot.per == "block" and slot.name in own]
         if float32:
             own = {name: own[name].clone() for name in self._numbers}
-            for name, array in entries.export(parameter, float32=True).items():
+            for name, array in state_dict.export(parameter, float32=True).items():
                 if name not in own:
                     per_row = name in parameter.states and parameter.states[name].per_row
                     part = torch.from_numpy(np.asarray(array)).to(parameter.weight.device)

@@ -10,13 +10,13 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from ..rules import Rule
-from ..runtime.bundle import Bundle, BundledRule
-from ..runtime.devices import KernelSource
+from ..runtime.abi.options import MOST_THREADS, parse_integer
+from ..runtime.abi.signature import Signature
+from ..runtime.abi.spec import weight_format
+from ..runtime.bundles.bundle import Bundle, BundledRule
+from ..runtime.devices.base import KernelSource
 from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
-from ..runtime.optimizer import MOST_THREADS, parse_integer
-from ..runtime.parameter import Parameter
-from ..runtime.signature import Signature
-from ..runtime.spec import weight_format
+from ..runtime.state.parameter import Parameter
 from .checkpoint import merged_groups
 from .options import IMPLIED, OPTIMIZER_DEFAULTS, Options
 from .roster import Roster
@@ -88,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
     def _kernel_source(self) -> KernelSource:
         origin = self._bundle or self._origin
         if isinstance(origin, Rule):
-            from ..compiler.cache import OnDemand
+            from ..builder.cache import OnDemand
 
             return OnDemand(origin)
         source = BundledRule(origin, self._signature.name)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime.engine import Gate
+from ..runtime.abi.options import parse_seed
+from ..runtime.abi.signature import Signature, parse_flag
 from ..runtime.errors import InvalidValueError
-from ..runtime.optimizer import parse_gate, parse_seed
-from ..runtime.parameter import Storage
-from ..runtime.settings import Settings
-from ..runtime.signature import Signature, parse_flag
+from ..runtime.state.parameter import Storage
+from ..runtime.step.engine import Gate, parse_gate
+from ..runtime.step.settings import Settings
 
 TORCH_DEFAULTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 STORAGE_DEFAULTS = {"weights": None, "state": "float32"}

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..runtime.devices import KernelSource
+from ..runtime.devices.base import KernelSource
 from ..runtime.errors import InvalidValueError
-from ..runtime.parameter import random_stream
+from ..runtime.state.parameter import random_stream
 from .member import Member, checked_entry
 from .options import Options
 from .watched import StateTable

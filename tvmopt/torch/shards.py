@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..runtime.codecs import scale_shape
+from ..runtime.abi.spec import Layout
 from ..runtime.errors import FormatError, InvalidValueError
-from ..runtime.spec import Layout
+from ..runtime.state.codecs import scale_shape
 
 
 def _dtensors() -> Any:

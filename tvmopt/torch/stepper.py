@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime import settings
-from ..runtime.engine import Engine, Gate
-from ..runtime.signature import Signature
+from ..runtime.abi.signature import Signature
+from ..runtime.step import settings
+from ..runtime.step.engine import Engine, Gate
 from .options import Options
 from .roster import Seat
 from .shards import Sharding, check_apart, summed

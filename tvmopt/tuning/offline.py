@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..compiler import bundle
-from ..compiler.publishing import check_destination
+from ..builder import bundle
+from ..builder.log import check_results, expect, opened
+from ..builder.logs import Schedule
+from ..builder.publishing import check_destination
 from ..runtime.errors import InvalidValueError
-from ..runtime.rounds import ROUND, TIMES, TIMES_FORMAT, TIMES_KIND
-from .log import check_results, expect, opened
-from .logs import Schedule
+from ..runtime.tools.rounds import ROUND, TIMES, TIMES_FORMAT, TIMES_KIND
 from .task import Task
 
 

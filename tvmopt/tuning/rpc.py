@@ -16,12 +16,12 @@ from typing import Any
 
 from tvm import rpc
 
+from ..builder.wheel import runtime_sources, zipped
 from ..compiler.targets import Target
-from ..compiler.toolchain import Toolchain, ffi_includes
-from ..compiler.wheel import runtime_sources, zipped
-from ..runtime.bundle import Module
+from ..compiler.targets.toolchain import Toolchain, ffi_includes
+from ..runtime.abi.spec import Spec
+from ..runtime.bundles.bundle import Module
 from ..runtime.errors import DeviceError, InvalidValueError
-from ..runtime.spec import Spec
 
 # Seconds. A board that loses power closes no connection, so it is noticed only by its silence.
 CONNECT_LIMIT, REQUEST_LIMIT, CLOSE_LIMIT = 60, 600, 2

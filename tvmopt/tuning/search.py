@@ -23,7 +23,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
 from tvm.s_tir.meta_schedule.logging import get_logging_func
 
-from .space import Space
+from ..builder.space import Space
 
 WARM_UP = 8  # measured trials that the model needs; until then candidates are random
 _EXPLORED = 8  # one candidate in this many stays random, lest the model never learn of what it dislikes

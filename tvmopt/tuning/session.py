@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..compiler.targets import Target
-from ..runtime.bundle import Module
+from ..runtime.abi.spec import Spec
+from ..runtime.bundles.bundle import Module
 from ..runtime.errors import BuildError, DeviceError
-from ..runtime.rounds import TRIAL_TURNS, Progress, Rig, Station, fastest
-from ..runtime.spec import Spec
+from ..runtime.tools.rounds import TRIAL_TURNS, Progress, Rig, Station, fastest
 from .rpc import RemoteRunner
 from .task import Builder, Task
 

@@ -9,18 +9,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..compiler import bundle
-from ..compiler.kernel import describe
+from ..builder import bundle
+from ..builder.log import Log
+from ..builder.logs import Schedule, log_path, schedule_for, state_count
+from ..builder.space import Space
+from ..compiler.front.kernel import describe
 from ..compiler.targets import Target
 from ..rules import Rule
-from ..runtime import contents
-from ..runtime.bundle import Bundle, Module
+from ..runtime.abi.spec import Spec
+from ..runtime.bundles import contents
+from ..runtime.bundles.bundle import Bundle, Module
 from ..runtime.errors import BuildError
-from ..runtime.spec import Spec
-from .log import Log
-from .logs import Schedule, log_path, schedule_for, state_count
 from .search import Search
-from .space import Space
 
 
 class Task:

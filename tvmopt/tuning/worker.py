@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tvmopt.runtime import contents
-from tvmopt.runtime.bundle import Bundle, Module
+from tvmopt.runtime.abi.signature import tupled
+from tvmopt.runtime.bundles import contents
+from tvmopt.runtime.bundles.bundle import Bundle, Module
+from tvmopt.runtime.devices.machine import Requirements
 from tvmopt.runtime.errors import Error
-from tvmopt.runtime.machine import Requirements
-from tvmopt.runtime.rounds import Rig, Station
-from tvmopt.runtime.signature import tupled
+from tvmopt.runtime.tools.rounds import Rig, Station
 
 
 class Worker:

@@ -15,11 +15,12 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
-from tvmopt.compiler import cache
+from tvmopt.builder import cache
 from tvmopt.compiler.cuda import nvcc
-from tvmopt.runtime import devices, dlpack
-from tvmopt.runtime.arrays import CUDA, View, view_of
-from tvmopt.runtime.cuda import driver, streams
+from tvmopt.runtime.arrays import dlpack
+from tvmopt.runtime.arrays.views import CUDA, View, view_of
+from tvmopt.runtime.devices import base as devices
+from tvmopt.runtime.devices.cuda import driver, streams
 
 HERE = Path(__file__).parent
 _SHARED = ["g++", "-std=c++20", "-O1", "-fPIC", "-w", "-U_FORTIFY_SOURCE"]

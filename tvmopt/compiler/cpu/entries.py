@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ...runtime.spec import BLOCK, ITEMSIZE
-from ..kernel import Kernel
+from ...runtime.abi.spec import BLOCK, ITEMSIZE
+from ..front.kernel import Kernel
 from ..targets import BASELINES, Target
 from . import forms
 from .lowering import generate

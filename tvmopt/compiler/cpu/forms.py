@@ -8,13 +8,13 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.job import FLAT_WIDTH, SEGMENT, Clock, Column, Phase, partial_width
-from ...runtime.machine import FEATURES
-from ...runtime.optimizer import MOST_THREADS
-from ...runtime.signature import Hyper
-from ...runtime.spec import BLOCK, ITEMSIZE, Slot
+from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, Phase, partial_width
+from ...runtime.abi.options import MOST_THREADS
+from ...runtime.abi.signature import Hyper
+from ...runtime.abi.spec import BLOCK, ITEMSIZE, Slot
+from ...runtime.devices.machine import FEATURES
 from ...schedules.cpu import Knobs
-from ..kernel import Kernel
+from ..front.kernel import Kernel
 from ..targets import Target
 
 GLUE = Path(__file__).parent / "glue"

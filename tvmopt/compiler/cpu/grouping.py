@@ -1,6 +1,6 @@
 """Checks row indices and chains the positions that name the same row, in time linear in their number."""
 
-from ..emit import Cell, Code
+from ..ir.emit import Cell, Code
 
 
 def group(code: Code) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...schedules.cpu import Knobs
-from ..kernel import Kernel
-from ..store import fingerprint
+from ..front.kernel import Kernel
 from ..targets import Target
-from ..toolchain import Toolchain
+from ..targets.store import fingerprint
+from ..targets.toolchain import Toolchain
 from . import forms, header
 from .lowering import lower, write_bare_object
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.job import Column
-from ...runtime.spec import BLOCK
+from ...runtime.abi.job import Column
+from ...runtime.abi.spec import BLOCK
 from ...schedules.cpu import Knobs
-from .. import coefficients
-from ..coefficients import Job
-from ..element import Place
-from ..emit import Array, Cell, Code, Value
-from ..kernel import Kernel
-from ..lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
+from ..front.kernel import Kernel
+from ..ir.emit import Array, Cell, Code, Value
+from ..stages import coefficients
+from ..stages.coefficients import Job
+from ..stages.element import Place
+from ..stages.lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
 from .grouping import group
 
 _CACHE_LINE = 64

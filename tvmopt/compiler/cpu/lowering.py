@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 
 from ...schedules.cpu import Knobs
-from ..kernel import Kernel
+from ..front.kernel import Kernel
 from ..targets import Target
 from .loops import functions
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...schedules.cpu import Knobs
-from ..kernel import Kernel
+from ..front.kernel import Kernel
 from ..targets import Target
-from ..toolchain import Toolchain, ffi_includes
+from ..targets.toolchain import Toolchain, ffi_includes
 from . import entries, forms
 from .lowering import save, write_object
 

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..emit import Array, Code, Operand, Value
+from ..ir.emit import Array, Code, Operand, Value
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes

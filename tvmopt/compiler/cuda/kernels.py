@@ -9,15 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.job import SEGMENT, Column, GateWord, partial_width
-from ...runtime.spec import BLOCK, DTYPES, ITEMSIZE
+from ...runtime.abi.job import SEGMENT, Column, GateWord, partial_width
+from ...runtime.abi.spec import BLOCK, DTYPES, ITEMSIZE
 from ...schedules.cuda import Knobs
-from .. import coefficients, storage
-from ..coefficients import Job
-from ..element import Place
-from ..emit import Cell, Value
-from ..kernel import Kernel
-from ..lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
+from ..formats import storage
+from ..front.kernel import Kernel
+from ..ir.emit import Cell, Value
+from ..stages import coefficients
+from ..stages.coefficients import Job
+from ..stages.element import Place
+from ..stages.lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
 from .code import WARP, ThreadCode
 from .pieces import Piece, Share, sweep
 

@@ -10,8 +10,8 @@ from tvm import tirx
 
 from ...schedules.cuda import Knobs
 from ..cpu.grouping import group
-from ..emit import Array, Code
-from ..kernel import Kernel
+from ..front.kernel import Kernel
+from ..ir.emit import Array, Code
 from .kernels import functions
 
 _environment = threading.Lock()

@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...runtime.cuda import driver
-from ...runtime.cuda.launcher import FETCH
+from ...runtime.devices.cuda import driver
+from ...runtime.devices.cuda.launcher import FETCH
 from ...schedules.cuda import Knobs
 from ..cpu import forms
-from ..kernel import Kernel
+from ..front.kernel import Kernel
 from ..targets import Target
-from ..toolchain import Toolchain, ffi_includes
+from ..targets.toolchain import Toolchain, ffi_includes
 from . import nvcc
 from .kernels import parts, tile
 from .lowering import device_source, grouping_source

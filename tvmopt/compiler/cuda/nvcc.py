@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...runtime.errors import BuildError
 from ..targets import Target
-from .targets import wants_fast_math
+from ..targets.gpu import wants_fast_math
 
 
 def find() -> str:

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...runtime.spec import BLOCK
-from ..emit import Array, Cell, Operand, Value
-from ..lines import Line
+from ...runtime.abi.spec import BLOCK
+from ..ir.emit import Array, Cell, Operand, Value
+from ..stages.lines import Line
 from .code import WARP, WIDEST_ACCESS, Memory, ThreadCode
 
 

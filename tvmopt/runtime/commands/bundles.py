@@ -7,13 +7,13 @@ from typing import Annotated, Any, Protocol
 import typer
 from typer import Argument, Option
 
-from .. import bench as timing
-from .. import contents
-from ..bundle import Bundle, BundledRule
+from ..abi.signature import Signature
+from ..bundles import contents
+from ..bundles.bundle import Bundle, BundledRule
 from ..errors import DeviceError, Error, MissingKernelError
-from ..rounds import time_round
-from ..signature import Signature
-from ..verify import verify as verified
+from ..tools import bench as timing
+from ..tools.rounds import time_round
+from ..tools.verify import verify as verified
 from . import options, output
 from .options import Dtypes, GradDtypes, Json, Selection, States, Switches, Threads, Weights, WithRows
 from .output import counted

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from ..abi.options import MOST_THREADS
+from ..abi.signature import Signature
+from ..abi.spec import DTYPES, STATES, WEIGHTS, Spec, choice
 from ..errors import InvalidValueError, unknown
-from ..optimizer import MOST_THREADS
-from ..signature import Signature
-from ..spec import DTYPES, STATES, WEIGHTS, Spec, choice
 
 _LARGEST_SIZE = 1 << 34
 _WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off", "none"), False)

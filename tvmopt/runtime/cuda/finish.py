@@ -1,22 +1,7 @@
-"""The last step of the Makefile that `tvmopt build --emit-source` writes: name the module in a manifest."""
+"""The Makefiles that `--emit-source` wrote for bundle format 1 end by running this module."""
 
-import json
 from pathlib import Path
 
-from .. import manifest
-from ..files import replacing
+from ..tools.finish import finish
 
-DRAFT, MODULE = "manifest.draft", "module.so"
-
-
-def finish(folder: Path) -> None:
-    content = json.loads((folder / DRAFT).read_bytes())
-    [entry] = content["modules"]
-    entry["file"] = manifest.record(entry["target"], ".so", (folder / MODULE).read_bytes())
-    (folder / MODULE).replace(folder / entry["file"]["name"])
-    with replacing(folder / manifest.NAME) as temporary:
-        temporary.write_bytes(manifest.encode(content))
-
-
-if __name__ == "__main__":
-    finish(Path.cwd())
+finish(Path.cwd())

@@ -1,0 +1,85 @@
+"""The device wheel, in an environment with nothing but what it declares."""
+
+import json
+import os
+import sys
+import tomllib
+import venv
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.deploy import tools
+from tests.harness import ROOT
+from tvmopt.builder import wheel
+
+
+def link_dependencies(distribution, site):
+    for requirement in map(Requirement, distribution.requires or ()):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            needed = metadata.distribution(requirement.name)
+            assert requirement.specifier.contains(needed.version, prereleases=True)
+            for top in {path.parts[0] for path in needed.files} - {"..", "__pycache__", *os.listdir(site)}:
+                (site / top).symlink_to(needed.locate_file(top))
+            link_dependencies(needed, site)
+
+
+@pytest.fixture(scope="module")
+def device(shipped, tmp_path_factory):
+    """Runs the environment's Python, with no program on its PATH."""
+    home, [file] = tmp_path_factory.mktemp("device"), shipped.glob("*.whl")
+    assert file.stat().st_size < 1_000_000
+    venv.create(home, symlinks=True)
+    python, [site] = home / "bin/python", home.glob("lib/*/site-packages")
+    tools.run(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", "--no-deps", file)
+    link_dependencies(next(metadata.distributions(path=[str(site)])), site)
+    return lambda *words: tools.run(python, *words, cwd=home, env={"PATH": str(home / "nothing")})
+
+
+_STEP = """
+import importlib.util, sys
+import numpy as np, my_adamw
+
+assert not any(map(importlib.util.find_spec, ("tvm", "tvmopt", "torch", "xgboost")))
+weights = [np.ones(5, np.float32) for _ in range(3)]
+for opt in (
+    my_adamw.create("AdamW", weights[:1], lr=0.5, weight_decay=0.5),
+    my_adamw.create(weights[1:2], lr=0.5, weight_decay=0.5),
+    my_adamw.create(params=weights[2:], lr=0.5, weight_decay=0.5),
+):
+    assert opt.step([np.ones(5, np.float32)])
+    opt.save("state.safetensors")
+assert np.allclose(weights, 0.25) and my_adamw.list_rules() == ["adamw"]
+assert not {"typer", "rich"} & set(sys.modules)
+try:
+    my_adamw.create("sgd", weights)
+except my_adamw.MissingKernelError as error:
+    print(error)
+"""
+
+
+def test_it_steps_with_no_compiler(device):
+    assert "run: tvmopt build adamw sgd -o out --wheel my_adamw --target " in device("-c", _STEP)
+
+
+def test_its_commands_need_no_folder(device):
+    assert json.loads(device("-m", "my_adamw", "inspect", "--json"))["rules"] == ["adamw"]
+    assert "adamw" in device("-m", "my_adamw", "verify", "--json")
+    assert "--json" in device("-m", "my_adamw", "bench", "--help")
+
+
+def test_it_takes_the_versions_that_tvmopt_does():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    # Only the compiler needs one release of apache-tvm-ffi.
+    assert [x.partition(">")[0] for x in wheel.DEPENDENCIES if x not in declared] == ["apache-tvm-ffi"]
+
+
+def test_building_twice_gives_the_same_bytes(shipped, tmp_path):
+    """Another process, folder, hash seed and cache, and the command line in place of Python."""
+    env = {**os.environ, "PYTHONHASHSEED": "1", "TVMOPT_CACHE": str(tmp_path / "cache")}
+    arguments = ["build", "adamw", "-o", tmp_path / "again", "--c", "--wheel", "my_adamw"]
+    tools.run(sys.executable, "-m", "tvmopt", *arguments, env=env, cwd=ROOT)
+    first, second = ({x.name: x.read_bytes() for x in y.iterdir()} for y in (shipped, tmp_path / "again"))
+    assert {name.rpartition(".")[2] for name in first} == {"so", "json", "safetensors", "a", "h", "whl"}
+    assert [name for name in first | second if first.get(name) != second.get(name)] == []

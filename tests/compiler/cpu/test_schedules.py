@@ -1,0 +1,76 @@
+"""A schedule changes speed and nothing else."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+import tvmopt
+from tests.compiler.built import scheduled
+from tvmopt.compiler import targets
+from tvmopt.compiler.cpu.lowering import lower
+from tvmopt.compiler.front.kernel import describe
+from tvmopt.rules import registry
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.arrays.views import numpy_dtype
+from tvmopt.schedules import cpu
+
+SPECS = [
+    Spec("nadam"),
+    Spec("lamb", (), "bfloat16", "bfloat16", "stochastic", "8bit"),
+    Spec("amsgrad", (), "bfloat16", "bfloat16", "stochastic", "bfloat16"),
+    Spec("rmsprop", ("centered", "momentum"), "float16", "float16", "stochastic", "float16"),
+    Spec("rowwise_adagrad", (), "bfloat16", "bfloat16", "split"),
+]
+SCHEDULES = [
+    {"lanes": 4, "unroll": 4, "prefetch": 0, "tile": 1 << 14, "grain": 1 << 14},
+    {"lanes": 64, "unroll": 1, "prefetch": 2048, "locality": 0},
+]
+
+
+def run(spec, folder, **knobs):
+    loaded = scheduled(folder, [spec, dataclasses.replace(spec, mode="rows")], **knobs)
+    rng, dtype = np.random.default_rng(0), numpy_dtype(spec.dtype)
+    weights = [rng.normal(size=shape).astype(dtype) for shape in [(111, 333), (70, 5), (3,)]]
+    switches = {name: {"centered": True, "momentum": 0.5}[name] for name in spec.switches}
+    options = {"weights": spec.weights, "state": spec.state, "weight_decay": 0.1, "max_grad_norm": 3.0}
+    optimizer = loaded.create(spec.rule, weights, threads=3, **options, **switches)
+    for _ in range(2):
+        optimizer.step([rng.normal(size=w.shape).astype(dtype) for w in weights])
+        values = [rng.normal(size=(9, *w.shape[1:])).astype(dtype) for w in weights]
+        optimizer.step([tvmopt.Rows(rng.integers(3, size=9), part) for part in values])
+    states = [value for entry in optimizer.state_dict()["state"].values() for value in entry.values()]
+    return [np.asarray(array).tobytes() for array in (*weights, *states)]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+def test_every_schedule_gives_the_bits_of_scalar_code(spec, tmp_path):
+    scalar = run(spec, tmp_path, lanes=1)
+    for knobs in SCHEDULES:
+        assert run(spec, tmp_path, **knobs) == scalar
+
+
+@pytest.mark.parametrize(
+    ("name", "root"),
+    [("x86-64-v3", r"vsqrtps.*ymm"), ("x86-64-v4", r"vsqrtps.*zmm"), ("aarch64", r"fsqrt\s+v\d+\.4s")],
+)
+def test_the_body_is_vector_code(name, root):
+    target, spec = targets.find(name), Spec("adamw", (), "bfloat16", "bfloat16", "stochastic", "8bit")
+    module = lower(describe(registry.find("adamw"), spec), cpu.default(target.lanes), target, "kernel")
+    assert re.search(root, module.inspect_source("asm"))
+
+
+def test_float16_in_software_rounds_as_numpy_does(tmp_path):
+    target = dataclasses.replace(targets.host(), native_half=False)
+    loaded = scheduled(tmp_path, [Spec("sgd", (), "float16", "float32", "nearest")], target)
+    patterns = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        half_step = (np.nextafter(patterns, np.float16("inf")).astype(np.float32) - patterns) / 2
+        half_step[~np.isfinite(half_step)] = 16
+        for share in (0, 1, 1 - 2.0**-11, 1 + 2.0**-11, -1):
+            weight, amount = patterns.copy(), np.float32(share) * -half_step
+            loaded.create("sgd", [weight], lr=1.0, weights="nearest").step([amount])
+            expected = (patterns.astype(np.float32) - amount).astype(np.float16)
+            np.testing.assert_array_equal(weight, expected)
+            assert (np.signbit(weight) == np.signbit(expected))[~np.isnan(expected)].all()

@@ -1,0 +1,86 @@
+"""Compiles on demand: each kernel becomes a bundle of its own in a cache that processes share."""
+
+import threading
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..compiler import targets
+from ..compiler.targets.store import cache_folder, fingerprint
+from ..rules import Rule
+from ..runtime.abi.spec import Layout, Spec
+from ..runtime.arrays.views import CPU
+from ..runtime.bundles.bundle import Bundle, BundledRule
+from ..runtime.devices.base import DeviceId, LoadedKernel
+from ..runtime.errors import FileError, FormatError
+from ..runtime.files import reported
+from .logs import Schedule, schedule_for
+
+_loaded: dict[tuple[str, DeviceId], LoadedKernel] = {}  # by the name of the kernel's folder
+_loading = threading.RLock()
+
+
+class OnDemand:
+    """The kernels of one rule, for this machine. A new one sees any edit or tuning since the last."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self.signature = rule, rule.signature
+        self._kernels: dict[tuple[Spec, DeviceId], LoadedKernel] = {}
+
+    def layout(self, spec: Spec, device: DeviceId) -> Layout:
+        return self.kernel(spec, device).layout
+
+    def kernel(self, spec: Spec, device: DeviceId) -> LoadedKernel:
+        if (spec, device) not in self._kernels:
+            self._kernels[spec, device] = _current(self._rule, spec, device)
+        return self._kernels[spec, device]
+
+
+def _current(rule: Rule, spec: Spec, device: DeviceId) -> LoadedKernel:
+    target = targets.host() if device == CPU else targets.gpu.of_device(device)
+    schedule = schedule_for(rule, spec, target, None)
+    name = f"{spec.name[:100]}-{fingerprint(_identity(rule, spec), target, schedule.knobs)}"
+    if (name, device) not in _loaded:
+        with _loading:
+            _loaded[name, device] = _loaded.get((name, device)) or _load(
+                rule, spec, device, target, schedule, cache_folder() / "kernels" / name
+            )
+    return _loaded[name, device]
+
+
+def _load(
+    rule: Rule, spec: Spec, device: DeviceId, target: targets.Target, schedule: Schedule, folder: Path
+) -> LoadedKernel:
+    def cached() -> LoadedKernel:
+        return BundledRule(Bundle(folder), rule.name).kernel(spec, device)
+
+    try:
+        return cached()
+    except (FileError, FormatError):
+        pass  # absent or damaged
+    with reported("write to the cache (TVMOPT_CACHE moves it) at", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            try:
+                return cached()
+            except (FileError, FormatError):
+                _compile(rule, spec, target, schedule, folder)
+            return cached()
+
+
+def _identity(rule: Rule, spec: Spec) -> object:
+    """A built-in rule is covered by the package's source. A user's may read any global, so it is traced."""
+    if rule.built_in:
+        return spec
+    from ..compiler.front.kernel import describe
+
+    kernel = describe(rule, spec)
+    return kernel.trace.digest, kernel.layout, kernel.states, rule.signature.to_json()
+
+
+def _compile(rule: Rule, spec: Spec, target: targets.Target, schedule: Schedule, folder: Path) -> None:
+    # Imported late: a cache hit must not pay for loading TVM's compiler.
+    from ..compiler.front.kernel import describe
+    from . import bundle
+
+    bundle.write([(target, [(describe(rule, spec), schedule)])], folder)

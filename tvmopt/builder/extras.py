@@ -1,0 +1,111 @@
+"""What a build makes besides the bundle: a C library and a wheel."""
+
+import keyword
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..compiler.cpu import header
+from ..compiler.cpu.library import build_library
+from ..compiler.targets import Target
+from ..rules import Rule
+from ..runtime.abi.signature import parse_flag
+from ..runtime.errors import FileError, InvalidTypeError, InvalidValueError
+from ..runtime.files import reported
+from .bundle import Modules
+from .wheel import build_wheel, earlier_wheels
+
+_RULES_IN_A_NAME = 3
+# What the wheel's runtime imports, directly or not.
+_IMPORTED = {
+    *("annotated_doc", "annotated_types", "apache_tvm_ffi", "markdown_it", "markdown_it_py", "mdurl"),
+    *("ml_dtypes", "numpy", "pydantic", "pydantic_core", "pygments", "rich", "safetensors", "shellingham"),
+    *("torch", "tvm", "tvm_ffi", "tvmopt", "typer", "typing_extensions", "typing_inspection"),
+}
+# The libraries and headers that the folder would hide from a program that has it on its search paths.
+_C_SYSTEM_NAMES = {"c", "m", "gcc", "gomp"}
+_C_SYSTEM_NAMES |= {"features", "math", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string"}
+_ARCHIVE_MARK = b"tvmopt_run_on_"
+
+
+def _identifier(option: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidTypeError(f"{option} is {value!r}, expected a name")
+    name = value.strip()
+    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,63}", name):
+        raise InvalidValueError(
+            f"the {option} name {value[:80]!r} must be at most 64 ASCII letters and digits, a letter first, "
+            "with single underscores between them, as in my_optimizer"
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Extras:
+    c: bool | str = False  # the library's name, or True to name it after its rules
+    openmp: bool = False
+    wheel: str | None = None
+
+    @classmethod
+    def parse(cls, c: Any, openmp: Any, wheel: Any) -> "Extras":
+        c = _identifier("C library", c) if isinstance(c, str) else parse_flag("c", c or False)
+        if c in _C_SYSTEM_NAMES:
+            raise InvalidValueError(f"the C library name {c!r} is the system's; choose another")
+        if parse_flag("openmp", openmp) and not c:
+            raise InvalidValueError("openmp is an option of the C library; ask for that too (--c)")
+        wheel = None if wheel is None else _identifier("wheel", wheel)
+        if wheel and (keyword.iskeyword(wheel) or wheel.lower() in _IMPORTED | sys.stdlib_module_names):
+            raise InvalidValueError(f"the wheel name {wheel!r} is taken in Python; choose another")
+        return cls(c, bool(openmp), wheel)
+
+    def _library_name(self, rules: Sequence[Rule]) -> str:
+        if isinstance(self.c, str):
+            return self.c
+        names = list(dict.fromkeys(rule.name.replace(".", "_") for rule in rules))
+        return "_".join(["tvmopt", *names]) if len(names) <= _RULES_IN_A_NAME else "tvmopt"
+
+    def check(self, rules: Sequence[Rule], targets: Sequence[Target], folder: Path) -> None:
+        if not self.c:
+            return
+        for target in targets:
+            if target.backend != "cpu":
+                raise InvalidValueError(f"the C library is for CPU targets, and {target.name} is not one")
+        name = self._library_name(rules)
+        marks = {f"{name}.h": header.MARK.encode()} | dict.fromkeys(_archives(name, targets), _ARCHIVE_MARK)
+        for file, mark in marks.items():
+            if (path := folder / file).exists() and not _holds(path, mark):
+                raise FileError(f"{path} is not a file that tvmopt wrote; choose another name or folder")
+
+    def files(self, modules: Modules, bundle: Mapping[str, bytes]) -> dict[str, bytes]:
+        made = {}
+        if self.c:
+            kernels = [kernel for kernel, _ in modules[0][1]]
+            name = self._library_name([kernel.rule for kernel in kernels])
+            prefix = self.c if isinstance(self.c, str) else "tvmopt"
+            made[f"{name}.h"] = header.header(kernels, name, prefix).encode()
+            archives = _archives(name, [target for target, _ in modules])
+            for archive, (target, scheduled) in zip(archives, modules, strict=True):
+                knobs = [(kernel, schedule.knobs) for kernel, schedule in scheduled]
+                made[archive] = build_library(knobs, target, prefix, self.openmp)
+        if self.wheel:
+            made.update([build_wheel(self.wheel, bundle, [target.requires.arch for target, _ in modules])])
+        return made
+
+    def earlier(self, rules: Sequence[Rule], path: Path) -> bool:
+        """Whether an earlier build made `path` under these names. It might not match the new header."""
+        if self.wheel and path.match(earlier_wheels(self.wheel)):
+            return True
+        named = self.c and re.fullmatch(rf"lib{self._library_name(rules)}(-.*)?\.a", path.name)
+        return bool(named) and _holds(path, _ARCHIVE_MARK)
+
+
+def _archives(name: str, targets: Sequence[Target]) -> list[str]:
+    return [f"lib{name}-{target.name}.a" for target in targets] if len(targets) > 1 else [f"lib{name}.a"]
+
+
+def _holds(path: Path, mark: bytes) -> bool:
+    with reported("read", path):
+        return path.is_file() and mark in path.read_bytes()

@@ -1,0 +1,93 @@
+"""The tuning log of one kernel on one target, as a JSON file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..runtime.abi.signature import tupled
+from ..runtime.abi.spec import DTYPES, STATES, Spec
+from ..runtime.errors import FormatError
+from ..runtime.files import check_format, replacing, reported
+
+FORMAT = 1
+_KIND = "tvmopt tuning log"
+_LARGEST = 64 << 20
+
+
+@dataclass
+class Log:
+    target: str
+    spec: Spec
+    states: int  # how many arrays of state the kernel keeps
+    digest: str  # of the kernel's mathematics
+    default: dict[str, int]  # the knobs that costs are relative to
+    hardware: list[str] = field(default_factory=list)
+    winner: dict[str, Any] | None = None  # knobs, and the re-timing's verdict
+    settled: bool = False  # whether the winner was chosen with all the trials known
+    workload: Any = None  # MetaSchedule's, which its records refer to
+    trials: list[dict[str, Any]] = field(default_factory=list)  # knobs, record, and a cost or an error
+
+    def write(self, path: Path) -> None:
+        """A line for each field and each trial."""
+        content = {"kind": _KIND, "format": FORMAT, **vars(self), "spec": vars(self.spec)}
+        trials = ",\n".join(json.dumps(trial, separators=(",", ":")) for trial in self.trials)
+        lines = [f'"{name}": {json.dumps(value)},\n' for name, value in content.items() if name != "trials"]
+        with replacing(path) as temporary:
+            temporary.write_text(f'{{\n{"".join(lines)}"trials": [\n{trials}\n]}}\n')
+
+    @classmethod
+    def read(cls, path: Path) -> "Log":
+        with opened(path, _KIND, FORMAT, "delete it, or tune into another folder") as content:
+            known = {field.name: content[field.name] for field in fields(cls)}
+            log = cls(**{**known, "spec": Spec(**tupled(content["spec"]))})
+            expect(log.spec.name == path.stem, f"it is the log of {log.spec.name}")
+            expect(log.spec.dtype in DTYPES and log.spec.state in STATES, "its dtypes are unknown")
+            expect(type(log.states) is int, "states is not an integer")
+            expect(isinstance(log.hardware, list) and set(map(type, log.hardware)) <= {str}, "no hardware")
+            _check_knobs(log.default)
+            check_results(log.trials, log.winner)
+            return log
+
+
+@contextmanager
+def opened(path: Path, kind: str, newest: int, remedy: str) -> Iterator[dict[str, Any]]:
+    """The fields of a JSON file of this kind. What goes wrong in the block is put down to the file."""
+    with reported("read", path), path.open("rb") as file:
+        data = file.read(_LARGEST + 1)
+    try:
+        expect(len(data) <= _LARGEST, "it is larger than the limit of 64 MiB")
+        content = json.loads(data)
+        expect(isinstance(content, dict) and content.pop("kind", None) == kind, f"its kind is not {kind!r}")
+        check_format(content.pop("format", None), newest, str(path))
+        yield content
+    except FormatError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FormatError(f"{path} is damaged ({reason}); {remedy}") from None
+
+
+def expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+def _check_knobs(knobs: Any) -> None:
+    expect(all(isinstance(value, int) for value in knobs.values()), "a knob is not an integer")
+
+
+def _is_positive(number: Any) -> bool:
+    return type(number) in (int, float) and 1e-30 < number < 1e30
+
+
+def check_results(trials: Any, winner: Any) -> None:
+    expect(isinstance(trials, list), "trials is not a list")
+    for trial in trials:
+        _check_knobs(trial["knobs"])
+        expect(_is_positive(trial["cost"]) if "cost" in trial else "error" in trial, "a trial has no cost")
+    if winner is not None:
+        _check_knobs(winner["knobs"])
+        expect(type(winner["kept"]) is bool and _is_positive(winner["speedup"]), "the winner has no verdict")

@@ -1,0 +1,74 @@
+"""Writes a bundle as source, for a board whose CUDA is older than this machine's to finish."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..compiler.cuda import module, nvcc
+from ..compiler.front.kernel import describe
+from ..compiler.targets import Target
+from ..rules import Rule
+from ..runtime.abi.spec import Spec
+from ..runtime.bundles import manifest
+from ..runtime.errors import FileError, InvalidValueError
+from ..runtime.tools.finish import DRAFT, MODULE
+from . import bundle
+from .answers import known_answers
+from .logs import schedule_for
+from .publishing import check_destination, publish
+
+_MAKEFILE = """# `make` turns this folder into a bundle; it needs nvcc, a C compiler and tvmopt's runtime.
+PYTHON ?= python3
+NVCC ?= $(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc)
+
+{manifest}: {draft} {image} {sources} {headers}
+\t$(CC) -O2 -fPIC -fvisibility=hidden -shared -Wl,-Bsymbolic {flags} -I. \\
+\t  -I"$$($(PYTHON) -m tvm_ffi.config --includedir)" \\
+\t  -I"$$($(PYTHON) -m tvm_ffi.config --dlpack-includedir)" \\
+\t  {sources} -o {module} -ldl -lpthread
+\t$(PYTHON) -m tvmopt.runtime.tools.finish
+
+{image}: kernels.cu
+\t$(NVCC) {nvcc_flags} kernels.cu -o $@
+"""
+
+
+def emit_source(wanted: Sequence[tuple[Rule, Spec]], target: Target, folder: Path, logs: Path | None) -> Path:
+    if target.backend != "cuda":
+        raise InvalidValueError(
+            f"source is written for CUDA targets such as jetson-orin, not for {target.name}"
+        )
+    check_destination(folder)
+    kernels = [describe(rule, spec) for rule, spec in wanted]
+    scheduled = [(kernel, schedule_for(kernel.rule, kernel.spec, target, logs)) for kernel in kernels]
+    answers = known_answers(kernels)
+    draft = bundle.draft([(target, scheduled)], answers)
+    texts = module.sources([(kernel, schedule.knobs) for kernel, schedule in scheduled], target)
+    texts |= {path.name: path.read_text() for path in (*module.SHARED_SOURCES, *module.HEADERS)}
+    texts |= {DRAFT: json.dumps(draft, indent=1), "Makefile": _makefile(target)}
+    _check_nothing_is_lost(folder, list(texts))
+    files = {draft["answers"]["name"]: answers} | {name: text.encode() for name, text in texts.items()}
+    publish(folder, files, lambda path: path.name in (manifest.NAME, module.IMAGE))
+    return folder
+
+
+def _check_nothing_is_lost(folder: Path, names: Sequence[str]) -> None:
+    if (folder / DRAFT).is_file():
+        return
+    for name in (*names, manifest.NAME, module.IMAGE, MODULE):
+        if (folder / name).exists():
+            raise FileError(f"{folder} holds a {name}, which the source would replace; choose another folder")
+
+
+def _makefile(target: Target) -> str:
+    return _MAKEFILE.format(
+        manifest=manifest.NAME,
+        draft=DRAFT,
+        image=module.IMAGE,
+        module=MODULE,
+        sources=" ".join(["entries.c", *(path.name for path in module.SHARED_SOURCES)]),
+        headers=" ".join(path.name for path in module.HEADERS),
+        flags=shlex.join([*module.ENTRY_FLAGS, *module.constants(target)]),
+        nvcc_flags=shlex.join(nvcc.image_flags(target)),
+    )

@@ -1,0 +1,1 @@
+"""Widens and rounds stored numbers."""

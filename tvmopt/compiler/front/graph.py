@@ -1,0 +1,129 @@
+"""A rule's expressions as a graph without repeats. A node knows what it varies along, and its stage."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Flag
+from functools import cached_property, reduce
+
+
+class Axes(Flag):
+    """What a value varies along. With none of these, it is the same for all tensors."""
+
+    TENSORS, ROWS, COLUMNS = 1, 2, 4
+    ROW = TENSORS | ROWS
+    ELEMENT = TENSORS | ROWS | COLUMNS
+
+
+CONDITIONS = {"lt", "le", "eq", "ne", "and", "or", "not"}
+# What each reduction's result varies along, and the passes that it adds. A row is summed while in cache.
+_REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0)}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    args: tuple["Node", ...]
+    axes: Axes
+    stage: int = 0  # how many passes over the elements must end before its value is known
+    key: str | float | int | None = None  # of a leaf: a constant's value, a state's name, a column
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.axes in Axes.TENSORS
+
+    @property
+    def is_coefficient(self) -> bool:
+        return self.per_tensor and self.op != "constant"
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[str, tuple[Node, ...], str], Node] = {}
+
+    def leaf(self, op: str, axes: Axes, key: str | float | int | None = None) -> Node:
+        return self._nodes.setdefault((op, (), repr(key)), Node(op, (), axes, key=key))
+
+    def constant(self, value: float) -> Node:
+        return self.leaf("constant", Axes(0), float(value))
+
+    def apply(self, op: str, *args: Node) -> Node:
+        if op == "div" and args[1].per_tensor and not args[0].per_tensor:
+            return self.apply("mul", args[0], self.apply("div", self.constant(1), args[1]))
+        if op == "pow" and args[1].op == "constant" and (power := self._cheap_power(args[0], args[1].key)):
+            return power
+        return self.verbatim(op, *args)
+
+    def verbatim(self, op: str, *args: Node) -> Node:
+        axes, passes = _REDUCTIONS.get(op, (reduce(Axes.__or__, (arg.axes for arg in args)), 0))
+        stage = passes + max(arg.stage for arg in args)
+        return self._nodes.setdefault((op, args, ""), Node(op, args, axes, stage))
+
+    def _cheap_power(self, x: Node, exponent: object) -> Node | None:
+        """A common power in a form that vectorises, as a call to pow does not."""
+        match exponent:
+            case 0.5:
+                return self.apply("sqrt", x)
+            case -0.5:
+                return self.apply("div", self.constant(1), self.apply("sqrt", x))
+            case -1.0:
+                return self.apply("div", self.constant(1), x)
+            case 2.0:
+                return self.apply("mul", x, x)
+            case 3.0:
+                return self.apply("mul", self.apply("mul", x, x), x)
+        return None
+
+
+def walk(roots: Iterable[Node]) -> Iterator[Node]:
+    """Every node under `roots` once, arguments first."""
+    seen: set[Node] = set()
+
+    def visit(node: Node) -> Iterator[Node]:
+        if node not in seen:
+            seen.add(node)
+            for arg in node.args:
+                yield from visit(arg)
+            yield node
+
+    for root in roots:
+        yield from visit(root)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a rule computes while some switches are on."""
+
+    amount: Node
+    weight: Node
+    states: Mapping[str, Node]
+    scalars: Mapping[str, Node]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return list(walk([self.amount, self.weight, *self.states.values(), *self.scalars.values()]))
+
+    @cached_property
+    def sums(self) -> list[Node]:
+        """In the order of the passes that take them."""
+        return sorted((node for node in self.nodes if node.op == "tensor_sum"), key=lambda node: node.stage)
+
+    @cached_property
+    def means(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "row_mean"]
+
+    @cached_property
+    def coefficients(self) -> list[Node]:
+        """The values that are computed once for each tensor, in float64, and read by the element stage."""
+        users = [node for node in self.nodes if not node.per_tensor or node.op == "tensor_sum"]
+        read = [self.amount, *self.states.values(), *(arg for node in users for arg in node.args)]
+        return list(dict.fromkeys(node for node in read if node.is_coefficient))
+
+    @property
+    def digest(self) -> str:
+        place = {node: index for index, node in enumerate(self.nodes)}
+        body = [(node.op, node.key, [place[arg] for arg in node.args]) for node in self.nodes]
+        results = {name: place[node] for name, node in {**self.states, **self.scalars}.items()}
+        return hashlib.sha256(
+            repr((body, place[self.amount], place[self.weight], results)).encode()
+        ).hexdigest()

@@ -1,0 +1,63 @@
+"""Joins a traced rule to its storage formats, and lays out the job that its code reads."""
+
+from dataclasses import dataclass
+
+from ...rules import Rule, Scalar, State
+from ...runtime.abi.job import Clock
+from ...runtime.abi.spec import Layout, Spec, StoredState
+from .graph import Trace
+from .tracing import trace
+
+_BITS = {"8bit": 8, "bfloat16": 16, "float16": 16, "float32": 32}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    rule: Rule
+    trace: Trace
+    states: dict[str, State]
+    layout: Layout
+
+    @property
+    def spec(self) -> Spec:
+        return self.layout.spec
+
+    @property
+    def clock_size(self) -> int:
+        return Clock.SCALARS + len(self.layout.scalars)
+
+    @property
+    def past_column(self) -> int:
+        """Where a job keeps the clock as it was before this step."""
+        return self.layout.hyper_column + self.rule.signature.width
+
+    @property
+    def coefficient_column(self) -> int:
+        return self.past_column + self.clock_size
+
+
+def describe(rule: Rule, spec: Spec) -> Kernel:
+    switches = set(spec.switches)
+    traced, declared = trace(rule, switches), rule.states(switches)
+    arrays = {name: state for name, state in declared.items() if isinstance(state, State)}
+    always = rule.states(switches & set(rule.signature.switches))
+    stored = tuple(
+        StoredState(
+            name, _format(state, spec), state.nonnegative, state.per_row, state.initial, name not in always
+        )
+        for name, state in arrays.items()
+    )
+    scalars = tuple(
+        (name, float(state.initial)) for name, state in declared.items() if isinstance(state, Scalar)
+    )
+    by_row = bool(traced.means) or any(state.per_row for state in stored)
+    unsized = Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, words=0))
+    words = unsized.coefficient_column + len(traced.coefficients)
+    return Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, words))
+
+
+def _format(state: State, spec: Spec) -> str:
+    least = 32 if state.per_row else state.min_bits
+    if spec.state == "float32" or least == 32:
+        return spec.compute_dtype
+    return spec.state if _BITS[spec.state] >= least else "bfloat16"

@@ -1,0 +1,68 @@
+"""Emits the code for graph nodes."""
+
+import operator
+from collections.abc import Callable
+from typing import cast
+
+from ..front.graph import Node
+from .emit import Code, Value
+
+
+def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    # A comparison with NaN is false, so the inner select passes b's NaN and the outer one a's.
+    return lambda a, b: a.is_number().select(beats(a, b).select(a, b), a)
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Value.equals,
+    "ne": Value.differs,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "select": Value.select,
+    "max": _extreme(operator.gt),
+    "min": _extreme(operator.lt),
+}
+
+
+class Evaluation:
+    """Computes each node once. `given` supplies the inputs, and returns None for a node to compute."""
+
+    def __init__(self, code: Code, dtype: str, given: Callable[[Node], Value | None]) -> None:
+        self._code, self._dtype, self._given = code, dtype, given
+        self._values: dict[Node, Value] = {}
+
+    def __call__(self, node: Node) -> Value:
+        if node not in self._values:
+            value = self._given(node)
+            self._values[node] = self._compute(node) if value is None else value
+        return self._values[node]
+
+    def _compute(self, node: Node) -> Value:
+        if node.op == "constant":
+            return self._code.value(cast(float, node.key), self._dtype)
+        if node.op in ("add", "sub") and (fused := self._fused(node)) is not None:
+            return fused
+        args = [self(arg) for arg in node.args]
+        if node.op in _OPERATIONS:
+            return _OPERATIONS[node.op](*args)
+        return self._code.math("fabs" if node.op == "abs" else node.op, *args)
+
+    def _fused(self, node: Node) -> Value | None:
+        """Every product that is added becomes a multiply-add here.
+
+        LLVM would otherwise choose which to fuse, and might choose differently under another schedule.
+        """
+        for side, product in enumerate(node.args):
+            if product.op == "mul" and self._given(product) is None:
+                (a, b), other = map(self, product.args), self(node.args[1 - side])
+                if node.op == "sub":
+                    a, other = (a * -1.0, other) if side else (a, other * -1.0)
+                return self._code.math("fmuladd", a, b, other)
+        return None

@@ -1,0 +1,1 @@
+"""The parts of a kernel that every back end shares."""

@@ -1,0 +1,154 @@
+"""The stages that run once for each tensor, in float64: the gate, the clock and the coefficients."""
+
+import math
+from collections.abc import Sequence
+
+from ...runtime.abi.job import SEGMENT, Clock, Column, GateWord, partial_width
+from ..formats import noise
+from ..front.graph import CONDITIONS, Node
+from ..front.kernel import Kernel
+from ..ir.emit import Array, Cell, Code, Value
+from ..ir.evaluate import Evaluation
+
+
+class Job:
+    """One row of the job table, as int64 `words` and as float64 `numbers`."""
+
+    def __init__(self, code: Code, kernel: Kernel, address: Value) -> None:
+        self.code, self.kernel = code, kernel
+        self.words, self.numbers = code.memory(address, "int64"), code.memory(address, "float64")
+
+    @classmethod
+    def at(cls, code: Code, kernel: Kernel, table: Value, index: Value) -> "Job":
+        return cls(code, kernel, table + index * (8 * kernel.layout.words))
+
+    def array(self, column: int, dtype: str) -> Array:
+        return self.code.memory(self.words.load(column), dtype)
+
+    def active(self) -> Value:
+        return self.words.load(Column.ACTIVE).differs(0)
+
+    def coefficient(self, node: Node) -> Value:
+        stored = self.numbers.load(
+            self.kernel.coefficient_column + self.kernel.trace.coefficients.index(node)
+        )
+        if node.op in CONDITIONS:
+            return stored.differs(0.0)
+        value = stored.to(self.kernel.spec.compute_dtype)
+        return value.is_number().select(value, math.nan)  # a tidy one: see Code.tidy_nans
+
+    def partial_sums(self, count: int) -> list[Value]:
+        """The first `count` partial sums, each added up in the order of the segments."""
+        lines = (self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)).at_least(1)
+        partials, stride = self.array(Column.PARTIALS, "float64"), partial_width(self.kernel.layout.sums)
+        totals = [Cell(self.code.value(0.0, "float64")) for _ in range(count)]
+        with self.code.loop(0, (self.words.load(Column.END) + lines - 1) // lines) as segment:
+            for place, total in enumerate(totals):
+                total.set(total.get() + partials.load(segment * stride + place))
+        return [total.get() for total in totals]
+
+
+def add_to_gate(job: Job, gate_address: Value) -> None:
+    gate = job.code.memory(gate_address, "float64")
+    for word, total in zip((GateWord.SQUARES, GateWord.POISON), job.partial_sums(2), strict=True):
+        gate.store(word, gate.load(word) + total)
+
+
+def decide(code: Code, gate_address: Value) -> tuple[Value, Value]:
+    """The factor on every gradient, and whether the step goes ahead. An address of 0 means no gate."""
+    scale, skipped = Cell(code.value(1.0, "float64")), Cell(code.value(0.0, "float64"))
+    with code.when(gate_address.differs(0)):
+        gate = code.memory(gate_address, "float64")
+        unscale, limit = gate.load(GateWord.UNSCALE), gate.load(GateWord.MAX_NORM)
+        norm = code.math("sqrt", gate.load(GateWord.SQUARES)) * code.math("fabs", unscale)
+        factor = limit / (norm + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
+        scale.set((limit.equals(math.inf) | (factor > 1.0)).select(unscale, unscale * factor))
+        poisoned = gate.load(GateWord.POISON).differs(0.0)
+        skipped.set(poisoned.select(gate.load(GateWord.SKIP_NONFINITE), 0.0))
+        with code.once():
+            gate.store(GateWord.NORM, norm)
+            gate.store(GateWord.SKIPPED, skipped.get())
+    return scale.get(), skipped.get().equals(0.0)
+
+
+def prepare(job: Job, scale: Value, going: Value, previous: Job | None = None) -> None:
+    """Advance the clock and compute the coefficients, unless the step is skipped.
+
+    `previous` is a job that this call has prepared, or `job` itself. Most tensors of a model share their
+    inputs, and copying from a neighbour spares them the calls to pow.
+    """
+    code, kernel = job.code, job.kernel
+    for name, hyper in kernel.rule.signature.hypers.items():
+        if hyper.skips:
+            value = code.math(
+                "fabs", job.numbers.load(kernel.layout.hyper_column + kernel.rule.signature.columns[name])
+            )
+            going = going & (value > 0.0) & (value < math.inf)
+    job.words.store(Column.ACTIVE, 0)
+    with code.when(going):
+        clock = job.array(Column.CLOCK, "float64")
+        for word in range(kernel.clock_size):
+            job.numbers.store(kernel.past_column + word, clock.load(word))
+        job.numbers.store(Column.SCALE, scale)
+        step = clock.load(Clock.STEP) + 1.0
+        if previous is None or kernel.layout.scalars:
+            _compute(job, 0, ())
+        else:
+            _copy_or_compute(job, previous)
+        clock.store(Clock.STEP, step)
+        clock.store(Clock.FRESH, 0.0)
+        job.words.store(Column.KEY, noise.step_key(job.words.load(Column.STREAM), step))
+        job.words.store(Column.ACTIVE, 1)
+
+
+def _copy_or_compute(job: Job, previous: Job) -> None:
+    kernel, same = job.kernel, previous.active()
+    for column in range(kernel.layout.hyper_column, kernel.coefficient_column):
+        same = same & job.words.load(column).equals(previous.words.load(column))
+    with job.code.when(same):
+        for column in range(kernel.coefficient_column, kernel.layout.words):
+            job.words.store(column, previous.words.load(column))
+    with job.code.otherwise():
+        _compute(job, 0, ())
+
+
+def combine(job: Job) -> None:
+    """Compute the coefficients that depend on sums over the tensor."""
+    with job.code.when(job.active()):
+        _compute(job, 1, job.partial_sums(job.kernel.layout.sums))
+
+
+def _compute(job: Job, stage: int, sums: Sequence[Value]) -> None:
+    """Store the coefficients and the new scalar states of one stage."""
+    kernel, numbers = job.kernel, job.numbers
+    one = job.code.value(1.0, "float64")
+
+    def given(node: Node) -> Value | None:
+        match node.op, node.key:
+            case "hyper", int(column):
+                return numbers.load(kernel.layout.hyper_column + column)
+            case "scalar", str(name):
+                return numbers.load(
+                    kernel.past_column + Clock.SCALARS + list(kernel.trace.scalars).index(name)
+                )
+            case "step", _:
+                return numbers.load(kernel.past_column + Clock.STEP) + 1.0
+            case "first", _:
+                unstarted = numbers.load(kernel.past_column + Clock.STEP).equals(0.0)
+                return unstarted.select(one, numbers.load(kernel.past_column + Clock.FRESH))
+            case "scale", _:
+                return numbers.load(Column.SCALE)
+            case "tensor_sum", _:
+                return sums[kernel.trace.sums.index(node)]
+        return None
+
+    evaluation = Evaluation(job.code, "float64", given)
+    for place, node in enumerate(kernel.trace.coefficients):
+        if node.stage == stage:
+            value = evaluation(node)
+            numbers.store(
+                kernel.coefficient_column + place, value.select(one, 0.0) if node.op in CONDITIONS else value
+            )
+    for place, node in enumerate(kernel.trace.scalars.values()):
+        if node.stage == stage:
+            job.array(Column.CLOCK, "float64").store(Clock.SCALARS + place, evaluation(node))

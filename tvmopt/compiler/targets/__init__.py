@@ -1,0 +1,34 @@
+"""The machines that kernels are built for, by any name that users give them."""
+
+import re
+from typing import Any
+
+from ...runtime.errors import InvalidValueError, unknown
+from . import gpu
+from .presets import BASELINES, PRESETS, Target, distinct, host
+
+__all__ = ["BASELINES", "PRESETS", "Target", "distinct", "find", "host"]
+
+_SPELLINGS = {"arm64": "aarch64", "amd64": "x86-64", "neoverse": "neoverse-n1", "native": "host"}
+
+
+def find(name: Any) -> Target:
+    """A preset by name, or a TVM target: a tag, a dict, JSON text, "llvm -mcpu=..." or the object itself."""
+    if isinstance(name, Target):
+        return name
+    if isinstance(name, str):
+        name = name.removeprefix("\ufeff").strip()  # as from "$(cat target.json)"
+    if not isinstance(name, str) or re.match(r"(?i)llvm\b|cuda\s|\{|.*/", name):
+        from .tvm_targets import from_tvm
+
+        return from_tvm(name)
+    key = name.lower()
+    if key.startswith(("sm", "cuda", "jetson")):
+        return gpu.find(key)
+    key = key.replace("_", "-")
+    key = _SPELLINGS.get(key, key)
+    if key == "host":
+        return host()
+    if key not in PRESETS:
+        raise InvalidValueError(unknown("target", name, ["host", *PRESETS]))
+    return PRESETS[key]

@@ -1,0 +1,117 @@
+"""Finds and runs the C compiler, which compiles the glue and links."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tvm_ffi import libinfo
+
+from ...runtime.devices.machine import architecture
+from ...runtime.errors import BuildError
+from ...runtime.files import replacing
+from .presets import Target
+from .store import cache_folder, fingerprint
+
+_FLAGS = ("-O2", "-g0", "-fPIC", "-fvisibility=hidden")
+_ZIG = (sys.executable, "-m", "ziglang")
+_ZIG_GLIBC = "2.28"
+
+
+class _System(NamedTuple):
+    """The flags hold the glue to the baseline, whatever the compiler's default: it runs the CPU check."""
+
+    triple: str
+    gcc_flags: tuple[str, ...]
+    zig_cpu: str = "baseline"
+
+
+_SYSTEMS = {
+    "x86_64": _System("x86_64-linux-gnu", ("-march=x86-64",)),
+    "aarch64": _System("aarch64-linux-gnu", ("-march=armv8-a", "-mno-outline-atomics")),
+    "armv7l": _System(
+        "arm-linux-gnueabihf", ("-march=armv7-a", "-mfpu=vfpv3-d16"), "generic+v7a+vfp3d16-neon-d32"
+    ),
+    "riscv64": _System("riscv64-linux-gnu", ("-march=rv64gc",)),
+}
+
+
+def ffi_includes() -> list[str]:
+    return [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
+
+
+def _run(command: Sequence[str | Path]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        raise BuildError(f"{command[0]} failed with status {done.returncode}: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+
+    @classmethod
+    def find(cls, target: Target) -> "Toolchain":
+        """The compiler that the environment names, else the system's, else the ziglang package's."""
+        arch, system = target.requires.arch, _SYSTEMS[target.requires.arch]
+        native = arch == architecture()
+        variables = [f"TVMOPT_CC_{arch.upper()}", *(["CC"] if native else [])]
+        variable = next((name for name in variables if os.environ.get(name, "").strip()), None)
+        if variable:
+            candidates = [_words(variable)]
+        else:
+            names = ["cc", "gcc", "clang"] if native else [f"{system.triple}-gcc"]
+            candidates = [[name] for name in [*names, "ziglang"]]
+        for words in candidates:
+            if words == ["ziglang"] and importlib.util.find_spec("ziglang"):
+                return cls((*_ZIG, "cc", f"--target={system.triple}.{_ZIG_GLIBC}", f"-mcpu={system.zig_cpu}"))
+            if shutil.which(words[0]):
+                return cls((*words, *system.gcc_flags))
+        if variable:
+            raise BuildError(f"{variable} names the C compiler {candidates[0][0]!r}, which was not found")
+        package = "gcc" if native else f"gcc-{system.triple.replace('_', '-')}"
+        raise BuildError(
+            f"no C compiler for {target.name} was found; run `apt install {package}` or "
+            "`pip install 'tvmopt[zig]'`, or load a prebuilt bundle"
+        )
+
+    def run(self, *arguments: str | Path) -> str:
+        return _run([*self.command, *arguments])
+
+    def compile(self, source: Path, flags: Sequence[str], path: Path) -> None:
+        self.run(*_FLAGS, *flags, "-c", source, "-o", path)
+
+    def cached_object(self, source: Path, flags: Sequence[str]) -> Path:
+        """The object file of one of the package's own C sources."""
+        path = cache_folder() / "glue" / f"{source.stem}-{fingerprint(self.command, flags)}.o"
+        if not path.exists():
+            with replacing(path) as temporary:
+                self.compile(source, flags, temporary)
+        return path
+
+    def shared_library(self, inputs: Sequence[Path], flags: Sequence[str], path: Path) -> None:
+        # Symbolic: two modules may define the same kernel, and each must call its own.
+        linking = ["-shared", "-s", "-Wl,-Bsymbolic", "-lm", "-ldl", "-lpthread"]
+        self.run(*_FLAGS, *flags, *inputs, "-o", path, *linking)
+
+    def static_library(self, objects: Sequence[Path], path: Path) -> None:
+        zig = self.command[: len(_ZIG)] == _ZIG
+        archiver = [*_ZIG, "ar"] if zig else [self.run("-print-prog-name=ar").strip()]
+        _run([*archiver, "qcsD", path, *objects])  # D: no dates or owners
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ[variable])
+    except ValueError as error:
+        raise BuildError(f"{variable} is not a command: {error}") from None

@@ -1,0 +1,1 @@
+"""What a kernel and its caller agree on. Bundles store this."""

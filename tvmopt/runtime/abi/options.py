@@ -1,0 +1,21 @@
+"""The options that every rule takes."""
+
+import numbers
+from typing import Any
+
+from ..errors import InvalidTypeError, InvalidValueError
+
+OPTIONS = ("weights", "state", "duplicates", "max_grad_norm", "skip_nonfinite", "seed", "threads")
+MOST_THREADS = 1024
+
+
+def parse_integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidTypeError(f"{name} is {value!r}, expected an integer")
+    if not low <= int(value) <= high:
+        raise InvalidValueError(f"{name} is {value}, expected {low} to {high}")
+    return int(value)
+
+
+def parse_seed(seed: Any) -> int:
+    return parse_integer("seed", seed, -(1 << 63), (1 << 64) - 1)

@@ -1,0 +1,166 @@
+"""Names a kernel: a rule, its switches, its storage formats and its iteration."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import InvalidTypeError, InvalidValueError, unknown
+from .job import Column
+from .signature import tupled
+
+ITEMSIZE = {
+    "float64": 8,
+    "float32": 4,
+    "bfloat16": 2,
+    "float16": 2,
+    "int64": 8,
+    "int32": 4,
+    "int16": 2,
+    "uint8": 1,
+}
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+WEIGHTS = ("split", "master", "stochastic", "nearest")
+STATES = ("float32", "bfloat16", "float16", "8bit")
+DUPLICATES = ("sum", "sequential")
+BLOCK = 256  # elements that share one 8-bit scale
+
+LOW, MASTER = "weight_low", "weight_master"
+HIDDEN = {"split": (LOW, "int16"), "master": (MASTER, "float32")}
+
+_SHORT = {"float64": "f64", "float32": "f32", "bfloat16": "bf16", "float16": "f16", "8bit": "8bit"}
+_SPELLINGS = {
+    **{short: name for name, short in _SHORT.items()},
+    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "double": "float64",
+    "half": "float16",
+    "8bits": "8bit",
+}
+
+
+def choice(option: str, value: Any, choices: tuple[str, ...]) -> str:
+    """One of `choices`, from any usual spelling or from a NumPy or torch dtype."""
+    if isinstance(value, type) and issubclass(value, np.generic):
+        value = value.__name__
+    if not isinstance(value, str) and type(value).__name__ != "dtype" and not isinstance(value, np.dtype):
+        raise InvalidTypeError(f"{option} is {value!r}, expected one of: {', '.join(choices)}")
+    text = str(value).strip().lower().removeprefix("torch.").replace("-", "").replace(" ", "")
+    text = _SPELLINGS.get(text, text)
+    if text not in choices:
+        raise InvalidValueError(unknown(f"{option} value", value, choices))
+    return text
+
+
+def weight_format(dtype: str, weights: str | None) -> str | None:
+    """How weights of `dtype` are rounded when the user asks for `weights`. Wide dtypes need nothing."""
+    if ITEMSIZE[dtype] > 2:
+        return None
+    if weights == "split" and dtype == "float16":
+        raise InvalidValueError("weights='split' needs bfloat16 weights, found float16; use weights='master'")
+    return weights or ("split" if dtype == "bfloat16" else "master")
+
+
+@dataclass(frozen=True)
+class Spec:
+    rule: str
+    switches: tuple[str, ...] = ()  # those that are on, sorted
+    dtype: str = "float32"
+    grad_dtype: str = "float32"
+    weights: str | None = None
+    state: str = "float32"
+    mode: str = "dense"  # or "out", or "rows"
+
+    @property
+    def name(self) -> str:
+        """A C identifier, such as adamw_amsgrad_bf16_split_state_8bit_rows."""
+        parts = [self.rule.replace(".", "_"), *self.switches, _SHORT[self.dtype], self.weights]
+        parts += ["grad", _SHORT[self.grad_dtype]] if self.grad_dtype != self.dtype else []
+        parts += ["state", _SHORT[self.state]] if self.state != "float32" else []
+        parts += [self.mode] if self.mode != "dense" else []
+        return "_".join(filter(None, parts))
+
+    @property
+    def compute_dtype(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def dense(self) -> "Spec":
+        """The plain dense kernel that keeps the same state."""
+        return dataclasses.replace(self, grad_dtype=self.dtype, mode="dense")
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """How a kernel keeps one of a rule's states."""
+
+    name: str
+    format: str  # a float dtype, or "8bit"
+    nonnegative: bool
+    per_row: bool
+    initial: float | str  # a number, or the hyperparameter that gives it
+    optional: bool  # whether a hyperparameter, such as momentum, can turn it off between steps
+
+    @property
+    def scale(self) -> str:
+        return f"{self.name}_scale"
+
+    @property
+    def slots(self) -> list["Slot"]:
+        if self.format == "8bit":
+            return [Slot(self.name, "uint8", "element"), Slot(self.scale, "uint8", "block")]
+        return [Slot(self.name, self.format, "row" if self.per_row else "element")]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An array that an optimizer keeps for a parameter, with one item per "element", "block" or "row"."""
+
+    name: str
+    dtype: str
+    per: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a caller must know to run a kernel. Bundles store this."""
+
+    spec: Spec
+    states: tuple[StoredState, ...]
+    scalars: tuple[tuple[str, float], ...]  # float64 states of a whole tensor, with their initial values
+    sums: int  # how many sums over the tensor the rule takes
+    by_row: bool  # whether the rule works on whole rows
+    words: int  # in a job
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        hidden = [Slot(*HIDDEN[self.spec.weights], "element")] if self.spec.weights in HIDDEN else []
+        return hidden + [slot for state in self.states for slot in state.slots]
+
+    @property
+    def hyper_column(self) -> int:
+        return Column.SLOTS + len(self.slots)
+
+    @property
+    def blocked(self) -> bool:
+        return any(state.format == "8bit" for state in self.states)
+
+    @property
+    def positional(self) -> bool:
+        """Whether results depend on where an element stands, through random bits, blocks, rows or sums."""
+        narrow = any(state.format not in ("float32", "float64") for state in self.states)
+        return narrow or self.spec.weights == "stochastic" or self.by_row or self.sums > 0
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Layout":
+        nested = {
+            "spec": Spec(**tupled(data["spec"])),
+            "states": tuple(StoredState(**state) for state in data["states"]),
+            "scalars": tuple((name, initial) for name, initial in data["scalars"]),
+        }
+        return cls(**{**data, **nested})

@@ -1,0 +1,176 @@
+"""Describes NumPy, torch and other DLPack arrays in one way, without copying them."""
+
+import math
+import platform
+import sys
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..errors import InvalidTypeError, InvalidValueError
+from . import dlpack
+
+DeviceId = tuple[int, int]  # DLPack's device type and index
+CPU: DeviceId = (1, 0)
+CUDA, _PINNED = 2, 3
+Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
+
+# These CPUs load floats from any address. Weights mapped from a safetensors file often lie at odd ones.
+_LOADS_ANYWHERE = platform.machine() in ("x86_64", "aarch64")
+_NUMPY_NAMES = {
+    np.dtype(t): np.dtype(t).name for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A row-sparse gradient: `values[i]` belongs to row `indices[i]`.
+
+    As a parameter, it is a table whose rows are named by the distinct keys in `indices`.
+    """
+
+    indices: Any
+    values: Any
+
+
+@dataclass(slots=True)
+class View:
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: str
+    itemsize: int
+    device: DeviceId
+    writeable: bool
+    owner: Any  # keeps the memory alive
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        return self.address, self.shape, self.strides, self.dtype
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The lowest address that it covers, and one past the highest."""
+        low, high = self.address, self.address + self.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size == 0:
+                return self.address, self.address
+            low, high = (low + (size - 1) * stride, high) if stride < 0 else (low, high + (size - 1) * stride)
+        return low, high
+
+    def is_dense(self, order: Order) -> bool:
+        """Whether a kernel can walk it as a flat array, in `order`."""
+        expected = self.itemsize
+        for axis in reversed(order):
+            if self.shape[axis] > 1 and self.strides[axis] != expected:
+                return self.size == 0
+            expected *= self.shape[axis]
+        anywhere = _LOADS_ANYWHERE and self.device == CPU and "float" in self.dtype
+        return anywhere or self.address % self.itemsize == 0
+
+    def dense_order(self) -> Order:
+        """The order in which it is dense, or else row-major order."""
+        logical = row_major(self.shape)
+        by_stride = tuple(sorted(logical, key=lambda axis: -self.strides[axis]))
+        return by_stride if not self.is_dense(logical) and self.is_dense(by_stride) else logical
+
+    def transposed(self, order: Order) -> "View":
+        return replace(
+            self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order)
+        )
+
+    def words(self) -> np.ndarray:
+        """The same memory as unsigned integers. Only host memory may be read through it."""
+        interface = {
+            "version": 3,
+            "typestr": f"=u{self.itemsize}",
+            "shape": self.shape,
+            "strides": self.strides,
+        }
+        if self.size == 0:
+            return np.empty(self.shape, f"u{self.itemsize}")
+        holder = SimpleNamespace(
+            __array_interface__={**interface, "data": (self.address, False)}, owner=self.owner
+        )
+        return np.asarray(holder)
+
+
+def row_major(shape: tuple[int, ...]) -> Order:
+    return tuple(range(len(shape)))
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def device_name(device: DeviceId) -> str:
+    return "cpu" if device == CPU else f"cuda:{device[1]}"
+
+
+def is_torch(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def view_of(array: Any, label: str) -> View:
+    if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise InvalidTypeError(f"{label} is a masked array, whose mask would be ignored; use filled()")
+        name = _NUMPY_NAMES.get(array.dtype) or str(array.dtype)
+        address, read_only = array.__array_interface__["data"]
+        return View(address, array.shape, array.strides, name, array.itemsize, CPU, not read_only, array)
+    if isinstance(array, View):
+        return array
+    if isinstance(array, np.generic):
+        return replace(view_of(np.asarray(array), label), writeable=False)
+    if not hasattr(array, "__dlpack__") or isinstance(array, type):
+        raise InvalidTypeError(
+            f"{label} is a {type(array).__name__}, expected a NumPy, torch or DLPack array"
+        )
+    try:
+        view = _torch_view(array) if is_torch(array) else _dlpack_view(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidValueError(f"{label} can't be used in place: {error}") from error
+    if view.address < 4096 and view.size:
+        raise InvalidValueError(f"{label} is a {type(array).__name__} with no memory of its own")
+    return view
+
+
+def _torch_view(tensor: Any) -> View:
+    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+        raise BufferError(f"its layout is {tensor.layout}, expected a plain strided tensor")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise BufferError(f"it is on the device {tensor.device}, expected cpu or cuda")
+    if tensor.is_neg():
+        raise BufferError("it is a lazily negated view; call resolve_neg()")
+    itemsize, device = tensor.element_size(), CPU if tensor.is_cpu else (CUDA, tensor.get_device())
+    strides, dtype = (
+        tuple(stride * itemsize for stride in tensor.stride()),
+        str(tensor.dtype).removeprefix("torch."),
+    )
+    view = View(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, itemsize, device, True, tensor)
+    storage = tensor.untyped_storage()
+    if view.size and view.extent[1] > storage.data_ptr() + storage.nbytes():
+        raise BufferError("its storage has been freed or shrunk")
+    return view
+
+
+def _dlpack_view(array: Any) -> View:
+    tensor, writeable, capsule = dlpack.export(array)
+    device = CPU if tensor.device_type in (CPU[0], _PINNED) else (tensor.device_type, tensor.device_id)
+    if device != CPU and device[0] != CUDA:
+        raise BufferError(f"it is on DLPack device type {device[0]}, expected cpu or cuda")
+    shape, itemsize = tuple(tensor.shape[: tensor.ndim]), max(1, tensor.bits // 8)
+    steps = (
+        tensor.strides[: tensor.ndim]
+        if tensor.strides
+        else [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    )
+    strides, address = tuple(step * itemsize for step in steps), (tensor.data or 0) + tensor.byte_offset
+    return View(address, shape, strides, tensor.dtype, itemsize, device, writeable, (array, capsule))

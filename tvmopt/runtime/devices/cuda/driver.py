@@ -1,0 +1,113 @@
+"""The few calls into NVIDIA's driver that the runtime makes."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from ...arrays.views import DeviceId, device_name
+from ...errors import DeviceError
+
+LIBRARY = "libcuda.so.1"
+_OLDEST = 11020  # the first with stream-ordered allocation
+_MAJOR, _MINOR = 75, 76  # of CUdevice_attribute
+
+# The exported names and their arguments, as in cuda.h. Handles are void pointers.
+PROTOTYPES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuGetErrorString": [c_int, POINTER(c_char_p)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxPushCurrent_v2": [c_void_p],
+    "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
+    "cuStreamSynchronize": [c_void_p],
+    "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
+    "cuEventCreate": [POINTER(c_void_p), c_uint],
+    "cuEventRecord": [c_void_p, c_void_p],
+    "cuMemAllocAsync": [POINTER(c_uint64), c_size_t, c_void_p],
+    "cuMemFreeAsync": [c_uint64, c_void_p],
+    "cuMemsetD8Async": [c_uint64, c_ubyte, c_size_t, c_void_p],
+    "cuMemcpyHtoDAsync_v2": [c_uint64, c_void_p, c_size_t, c_void_p],
+    "cuMemcpyDtoHAsync_v2": [c_void_p, c_uint64, c_size_t, c_void_p],
+    "cuMemcpyDtoDAsync_v2": [c_uint64, c_uint64, c_size_t, c_void_p],
+}
+
+# An image that the driver can't read, or with no code for this GPU; PTX that is invalid, or too new.
+_UNFIT_IMAGE = (200, 209, 218, 222)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        raise DeviceError(f"there is no NVIDIA driver ({error})") from None
+    library.cuDriverGetVersion(ctypes.byref(version := c_int()))
+    if version.value < _OLDEST:
+        raise DeviceError(f"the NVIDIA driver is for CUDA {_dotted(version.value)}, expected 11.2 or later")
+    for name, arguments in PROTOTYPES.items():
+        getattr(library, name).argtypes = arguments
+    if status := library.cuInit(0):
+        raise DeviceError(f"the NVIDIA driver did not start: {_explained(library, status)}")
+    return library
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _explained(library: ctypes.CDLL, status: int) -> str:
+    library.cuGetErrorString(status, ctypes.byref(text := c_char_p()))
+    return f"{(text.value or b'unknown error').decode()} (CUDA error {status})"
+
+
+def check(status: int, action: str) -> None:
+    if not status:
+        return
+    message = f"{action} failed: {_explained(_library(), status)}"
+    if status in _UNFIT_IMAGE:
+        version = _dotted(result("cuDriverGetVersion", c_int))
+        message += (
+            f"; the driver is for CUDA {version}, so build with an nvcc no newer, or with --emit-source"
+        )
+    raise DeviceError(message)
+
+
+def call(name: str, *arguments: Any) -> None:
+    check(getattr(_library(), name)(*arguments), name)
+
+
+def result(name: str, kind: Any, *arguments: Any) -> int:
+    """Call a function whose first argument receives a number or a handle."""
+    call(name, ctypes.byref(value := kind()), *arguments)
+    return value.value or 0
+
+
+def handle(index: int) -> int:
+    check(_library().cuDeviceGet(ctypes.byref(found := c_int()), index), f"finding the GPU cuda:{index}")
+    return found.value
+
+
+def capability(index: int) -> int:
+    """Such as 90 for sm_90."""
+    major, minor = (result("cuDeviceGetAttribute", c_int, key, handle(index)) for key in (_MAJOR, _MINOR))
+    return 10 * major + minor
+
+
+def description(index: int) -> str:
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), handle(index))
+    return f"{name.value.decode(errors='replace')} (sm_{capability(index)})"
+
+
+def missing(needed: int, device: DeviceId) -> list[str]:
+    """What keeps `device` from running a module for sm_<needed>. Any later GPU can compile its PTX."""
+    try:
+        found = capability(device[1])
+    except DeviceError as error:
+        return [f"a GPU, but {error}"]
+    return [] if found >= needed else [f"sm_{needed} or later, but {device_name(device)} is sm_{found}"]

@@ -1,0 +1,95 @@
+"""Converts stored state between formats, for checkpoints. Steps never come here: see compiler/storage.py."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..abi.spec import BLOCK, StoredState
+from ..arrays.views import numpy_dtype
+
+_TINY = np.finfo(np.float32).tiny
+
+
+def scale_shape(shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:
+    """The shape of an 8-bit state's scales. Its rank records whether blocks restart at each row."""
+    if by_row:
+        return (*(shape[:1] or (1,)), -(-math.prod(shape[1:]) // BLOCK))
+    return (-(-math.prod(shape) // BLOCK),)
+
+
+def _blocks(array: np.ndarray, by_row: bool) -> np.ndarray:
+    """The elements as (lines, blocks, BLOCK), padded with zeros."""
+    lines, count = (1, *scale_shape(array.shape, by_row))[-2:]
+    width = array.size // max(lines, 1)
+    return np.pad(array.reshape(lines, width), ((0, 0), (0, count * BLOCK - width))).reshape(
+        lines, count, BLOCK
+    )
+
+
+def _unblocked(blocks: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    lines, count, _ = blocks.shape
+    return blocks.reshape(lines, count * BLOCK)[:, : math.prod(shape) // max(lines, 1)].reshape(shape)
+
+
+def decode(state: StoredState, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A state's values, from whichever format `arrays` has it in, as float32 or float64."""
+    stored = arrays[state.name]
+    if stored.dtype != np.uint8:
+        return stored if stored.dtype == np.float64 else stored.astype(np.float32)
+    top, scales = 0xFF if state.nonnegative else 0x7F, arrays[state.scale]
+    blocks = _blocks(stored, scales.ndim == 2).astype(np.uint32)
+    codes = blocks & top
+    bits = np.where(
+        codes == 0, codes, (codes << 20) + (np.atleast_2d(scales).astype(np.uint32)[..., None] << 23)
+    )
+    bits[codes == top] = 0x7FC00000
+    return _unblocked((bits | (blocks - codes) << 24).view(np.float32), stored.shape)
+
+
+def encode(state: StoredState, values: np.ndarray, by_row: bool) -> dict[str, np.ndarray]:
+    """The arrays that hold `values` in the state's format, rounded to nearest."""
+    with np.errstate(all="ignore"):
+        if state.format == "8bit":
+            codes, scales = _quantised(_blocks(values.astype(np.float32), by_row), state.nonnegative)
+            shaped = scales.reshape(scale_shape(values.shape, by_row))
+            return {state.name: _unblocked(codes, values.shape), state.scale: shaped}
+        if state.format == "float16":
+            values = np.where(np.isfinite(values), np.clip(values, -65504, 65504), values)
+            values = np.where(state.nonnegative & (values >= _TINY), np.maximum(values, 2.0**-24), values)
+        return {state.name: np.asarray(values).astype(numpy_dtype(state.format))}
+
+
+def _quantised(blocks: np.ndarray, nonnegative: bool) -> tuple[np.ndarray, np.ndarray]:
+    top, size = 0xFF if nonnegative else 0x7F, np.abs(blocks)
+    finite = np.isfinite(size)
+    steps = (np.where(finite, size, np.float32(0)).view(np.int32) + (1 << 19)) >> 20  # eighths of a binade
+    scales = np.maximum((steps.max(axis=-1) - (top - 1) + 7) >> 3, 1)
+    codes = np.maximum(steps - 8 * scales[..., None], 1)
+    half_of_least = 8 * scales[..., None] + 1 - 8
+    codes[steps <= (8 if nonnegative else np.maximum(half_of_least, 8))] = 0
+    sign = 0 if nonnegative else np.signbit(blocks).astype(np.uint8) << 7
+    return (np.where(finite, codes, top) | sign).astype(np.uint8), scales.astype(np.uint8)
+
+
+def _bits(weight: np.ndarray) -> np.ndarray:
+    return weight.astype(np.float32).view(np.int32).astype(np.int64)
+
+
+def joined(weight: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """The float32 value of split weights."""
+    whole = np.asarray(_bits(weight) + low).astype(np.int32).view(np.float32)
+    return np.where(np.isnan(whole) | (weight == 0), weight.astype(np.float32), whole)
+
+
+def low_half(weight: np.ndarray, master: np.ndarray) -> np.ndarray:
+    """The hidden half for `master`, whether or not its weights have been loaded yet."""
+    offset = _bits(master) - _bits(weight)
+    # A weight that was rounded to even lies just outside the hidden half's reach.
+    return np.where(offset == 0x8000, 0x7FFF, _bits(master)).astype(np.int16)
+
+
+def followed(weight: np.ndarray, master: np.ndarray) -> np.ndarray:
+    """The master copy, except where the caller has changed the weight since."""
+    with np.errstate(all="ignore"):
+        return np.where(master.astype(weight.dtype) == weight, master, weight.astype(np.float32))

@@ -1,0 +1,273 @@
+"""One weight array, with the state and step count that an optimizer keeps for it."""
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..abi.job import FLAT_WIDTH, Clock
+from ..abi.spec import (
+    DTYPES,
+    DUPLICATES,
+    HIDDEN,
+    ITEMSIZE,
+    STATES,
+    WEIGHTS,
+    Layout,
+    Slot,
+    Spec,
+    StoredState,
+    choice,
+    weight_format,
+)
+from ..arrays.overlap import check_distinct_elements
+from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_major, view_of
+from ..devices import device_for
+from ..devices.base import Buffer, KernelSource, KeyIndex, LoadedKernel
+from ..errors import InvalidTypeError, InvalidValueError, RuleError
+from . import codecs
+from .rows import key_index
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The options that every rule takes and that may differ between parameters."""
+
+    weights: str | None
+    state: str
+    duplicates: str | None
+
+    @classmethod
+    def parse(cls, weights: Any, state: Any, duplicates: Any) -> "Storage":
+        return cls(
+            None if weights is None else choice("weights", weights, WEIGHTS),
+            "float32" if state is None else choice("state", state, STATES),
+            None if duplicates is None else choice("duplicates", duplicates, DUPLICATES),
+        )
+
+
+def random_stream(seed: int, position: int) -> int:
+    """The STREAM word of the parameter at `position`."""
+    return (seed * 0x9E3779B97F4A7C15 + position * 0xD1B54A32D192ED03 + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+class Parameter:
+    """`switches` are the fixed ones that are on, and `present` those that hyperparameters turn on at first.
+
+    `values` is its row of hyperparameters, which some states start from.
+    """
+
+    # Changes whenever any parameter's buffers are replaced. Engines then rebuild their job tables.
+    epoch: ClassVar[int] = 0
+    _epochs = itertools.count(1)
+
+    def __init__(
+        self,
+        source: KernelSource,
+        key: Hashable,
+        weight: Any,
+        storage: Storage,
+        switches: frozenset[str],
+        present: frozenset[str],
+        values: np.ndarray,
+        stream: int,
+    ) -> None:
+        self.source, self.key, self.label, self.stream = source, key, f"parameter {key!r}", stream
+        self.weight = weight.values if isinstance(weight, Rows) else weight
+        view = view_of(self.weight, self.label)
+        if view.dtype not in DTYPES:
+            raise InvalidTypeError(
+                f"{self.label} has dtype {view.dtype}, expected one of: {', '.join(DTYPES)}"
+            )
+        self.shape, self.dtype, self.device_id = view.shape, view.dtype, view.device
+        self.size, self.device = view.size, device_for(view.device)
+        self.weight_view()
+        self.keys: KeyIndex | None = (
+            key_index(weight.indices, view, self.label) if isinstance(weight, Rows) else None
+        )
+        self.weights, self._state, self._switches = (
+            weight_format(view.dtype, storage.weights),
+            storage.state,
+            switches,
+        )
+        self.sequential = (storage.duplicates or source.signature.duplicates) == "sequential"
+        self._kernels: dict[tuple[frozenset[str], str, str], LoadedKernel] = {}
+
+        self.first_layout = layout = self.layout(present)
+        if self.sequential and layout.sums:
+            raise InvalidValueError(
+                f"duplicates='sequential' has no meaning for {layout.spec.rule}, which sums over a tensor"
+            )
+        self.order: Order = row_major(self.shape) if layout.positional else view.dense_order()
+        self.by_row = layout.by_row
+        self.states: dict[str, StoredState] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.clock = self.device.allocate(8 * (Clock.SCALARS + len(layout.scalars)))
+        self.device.write(self.clock, np.array([0.0, 0.0, *(initial for _, initial in layout.scalars)]))
+        self._allocate(layout, values)
+        self.newest = {state.name for state in layout.states if state.optional}  # those added last
+
+    def weight_view(self) -> View:
+        """The weights as they are now. The caller may have replaced their memory."""
+        view = view_of(self.weight, self.label)
+        if (view.shape, view.dtype, view.device) != (self.shape, self.dtype, self.device_id):
+            raise InvalidValueError(
+                f"{self.label} is now {view.dtype} {view.shape} on {device_name(view.device)}, expected "
+                f"{self.dtype} {self.shape} on {device_name(self.device_id)} as at first"
+            )
+        if not view.writeable:
+            raise InvalidValueError(
+                f"{self.label} is read-only, expected an array that can be written in place"
+            )
+        check_distinct_elements(view, self.label)
+        return view
+
+    def _spec(self, present: frozenset[str], grad_dtype: str, mode: str) -> Spec:
+        switches = tuple(sorted(self._switches | present))
+        return Spec(
+            self.source.signature.name, switches, self.dtype, grad_dtype, self.weights, self._state, mode
+        )
+
+    def layout(self, present: frozenset[str]) -> Layout:
+        return self.source.layout(self._spec(present, self.dtype, "dense"), self.device_id)
+
+    def kernel(self, present: frozenset[str], grad_dtype: str, mode: str) -> LoadedKernel:
+        key = (present, grad_dtype, mode)
+        if key not in self._kernels:
+            kernel = self.source.kernel(self._spec(*key), self.device_id)
+            changed = [
+                state
+                for state in kernel.layout.states
+                if self.states.get(state.name, state).slots != state.slots
+            ]
+            if changed or kernel.layout.scalars != self.first_layout.scalars:
+                raise RuleError(
+                    f"rule {kernel.layout.spec.rule}: a hyperparameter may add states, but not change them"
+                )
+            self._kernels[key] = kernel
+        return self._kernels[key]
+
+    @property
+    def row_width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def line_width(self) -> int:
+        return max(1, self.row_width) if self.by_row else FLAT_WIDTH
+
+    @property
+    def slots(self) -> list[Slot]:
+        return self.slots_for(self.states)
+
+    def slots_for(self, states: Mapping[str, StoredState]) -> list[Slot]:
+        hidden = [Slot(*HIDDEN[self.weights], "element")] if self.weights in HIDDEN else []
+        return hidden + [slot for state in states.values() for slot in state.slots]
+
+    def slot_shape(self, per: str, by_row: bool) -> tuple[int, ...]:
+        return {
+            "element": self.shape,
+            "row": self.shape[:1],
+            "block": codecs.scale_shape(self.shape, by_row),
+        }[per]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())
+
+    def make_ready(self, layout: Layout, values: np.ndarray) -> None:
+        """Arrange the state for a kernel. It only does work when a step first uses rows or a new state."""
+        rows = layout.spec.mode == "rows"
+        if (rows or layout.positional) and self.order != row_major(self.shape):
+            self._reorder(row_major(self.shape))
+        if not self.by_row and (layout.by_row or (rows and layout.blocked)):
+            self._end_blocks_at_rows()
+        wanted = {state.name for state in layout.states}
+        if self.newest - wanted or wanted - self.states.keys():
+            self._change_states(layout, values)
+
+    def _change_states(self, layout: Layout, values: np.ndarray) -> None:
+        """A momentum buffer that is turned off before its first step must start afresh when it is back on."""
+        clock, wanted = self.read_clock(), {state.name for state in layout.states}
+        unstarted = self.newest if clock[Clock.FRESH] or not clock[Clock.STEP] else set()
+        added = wanted - self.states.keys()
+        if added or unstarted - wanted:
+            self._allocate(layout, values)
+            kept = {name: state for name, state in self.states.items() if name not in unstarted - wanted}
+            buffers = {slot.name: self.buffers[slot.name] for slot in self.slots_for(kept)}
+            self.replace(buffers, kept, self.order, self.by_row)
+            clock[Clock.FRESH] = bool(added or unstarted & wanted)
+            self.device.write(self.clock, clock)
+        self.newest = added | (unstarted & wanted)
+
+    def _reorder(self, order: Order) -> None:
+        buffers = {slot.name: self.buffer_of(slot, self.read(slot), order) for slot in self.slots}
+        self.replace(buffers, self.states, order, self.by_row)
+
+    def _end_blocks_at_rows(self) -> None:
+        buffers = dict(self.buffers)
+        for state in self.states.values():
+            if state.format != "8bit":
+                continue
+            codes, scales = state.slots
+            old_scales = self.read(scales)
+            if old_scales.any():
+                values = codecs.decode(state, {codes.name: self.read(codes), scales.name: old_scales})
+                arrays = codecs.encode(state, values, by_row=True)
+                buffers |= {
+                    slot.name: self.buffer_of(slot, arrays[slot.name], self.order) for slot in state.slots
+                }
+            else:  # no step has written it, so a large table need not be read
+                buffers[scales.name] = self.device.allocate(math.prod(self.slot_shape("block", True)))
+        self.replace(buffers, self.states, self.order, True)
+
+    def _allocate(self, layout: Layout, values: np.ndarray) -> None:
+        buffers = {
+            slot.name: self.device.allocate(
+                math.prod(self.slot_shape(slot.per, self.by_row)) * ITEMSIZE[slot.dtype]
+            )
+            for slot in layout.slots
+            if slot.name not in self.buffers
+        }
+        added = {state.name: state for state in layout.states if state.name not in self.states}
+        for state in added.values():
+            initial = state.initial
+            start = values[self.source.signature.columns[initial]] if isinstance(initial, str) else initial
+            if start:
+                shape = self.slot_shape("row" if state.per_row else "element", self.by_row)
+                filled = np.broadcast_to(np.array(start, layout.spec.compute_dtype), shape)
+                for name, array in codecs.encode(state, filled, self.by_row).items():
+                    self.device.write(buffers[name], array)
+        self.buffers |= buffers
+        self.states |= added
+
+    def read_clock(self) -> np.ndarray:
+        return self.device.read(self.clock).view(np.float64)
+
+    def started_states(self) -> dict[str, StoredState]:
+        """Not those that only a skipped step has asked for. Once loaded, they would count as started."""
+        unstarted = self.newest if self.newest and self.read_clock()[Clock.FRESH] else ()
+        return {name: state for name, state in self.states.items() if name not in unstarted}
+
+    def read(self, slot: Slot) -> np.ndarray:
+        """A row-major copy."""
+        flat = self.device.read(self.buffers[slot.name]).view(numpy_dtype(slot.dtype))
+        if slot.per != "element":
+            return flat.reshape(self.slot_shape(slot.per, self.by_row))
+        stored = flat.reshape([self.shape[axis] for axis in self.order])
+        return np.asarray(
+            stored.transpose([self.order.index(axis) for axis in range(len(self.order))]), order="C"
+        )
+
+    def buffer_of(self, slot: Slot, array: np.ndarray, order: Order) -> Buffer:
+        buffer = self.device.allocate(array.nbytes)
+        self.device.write(buffer, array.transpose(order) if slot.per == "element" else array)
+        return buffer
+
+    def replace(
+        self, buffers: dict[str, Buffer], states: dict[str, StoredState], order: Order, by_row: bool
+    ) -> None:
+        self.buffers, self.states, self.order, self.by_row = buffers, states, order, by_row
+        Parameter.epoch = next(Parameter._epochs)

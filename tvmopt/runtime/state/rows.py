@@ -1,0 +1,68 @@
+"""Checks row gradients and keyed tables."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays.views import Rows, View, is_torch, view_of
+from ..devices import device_for
+from ..devices.base import KeyIndex
+from ..errors import InvalidTypeError, InvalidValueError
+
+_MOST_INDICES = 1 << 31  # what the kernels' hash table can address
+
+
+def as_rows(gradient: Any, shape: tuple[int, ...], label: str) -> Rows | None:
+    """The gradient as `Rows`, or None if it is dense."""
+    if isinstance(gradient, Rows):
+        return gradient
+    if not (is_torch(gradient) and gradient.is_sparse):
+        return None
+    if tuple(gradient.shape) != shape:
+        raise InvalidValueError(f"{label} has shape {tuple(gradient.shape)}, expected {shape}")
+    if gradient.sparse_dim() != 1:
+        raise InvalidValueError(
+            f"{label} is sparse in {gradient.sparse_dim()} dimensions, expected whole rows; "
+            "use to_dense().to_sparse(1), or to_dense()"
+        )
+    return Rows(gradient._indices()[0], gradient._values())
+
+
+def index_view(indices: Any, label: str) -> View:
+    if isinstance(indices, list | tuple | range | int):
+        try:
+            indices = np.asarray(indices)
+        except ValueError as error:
+            raise InvalidValueError(f"{label} are ragged: {error}") from None
+    view = view_of(indices, label)
+    if not view.size:  # an array made from an empty list is a float array
+        view = replace(view, dtype="int64", itemsize=8)
+    if view.dtype not in ("int32", "int64"):
+        raise InvalidTypeError(f"{label} have dtype {view.dtype}, expected int32 or int64")
+    if view.size > _MOST_INDICES:
+        raise InvalidValueError(f"{label} number {view.size}, more than the limit of 2^31")
+    return view
+
+
+def check_values_shape(values: View, indices: View, shape: tuple[int, ...], label: str) -> None:
+    if not shape:
+        raise InvalidValueError(f"{label} is Rows, but the parameter is a scalar and has none")
+    expected = indices.shape + shape[1:]
+    if values.shape not in (expected, (indices.size, *shape[1:])) and (indices.size or values.size):
+        raise InvalidValueError(f"{label} has values of shape {values.shape}, expected {expected}")
+
+
+def key_index(indices: Any, table: View, label: str) -> KeyIndex:
+    view = index_view(indices, f"the keys of {label}")
+    if len(view.shape) != 1 or view.shape != table.shape[:1]:
+        raise InvalidValueError(
+            f"the keys of {label} have shape {view.shape}, expected {table.shape[:1]}, one a row"
+        )
+    keys = device_for(view.device).to_host(view).astype(np.int64)
+    rows = np.argsort(keys)
+    keys = keys[rows]
+    repeated = keys[1:][keys[1:] == keys[:-1]]
+    if repeated.size:
+        raise InvalidValueError(f"{label} has the key {repeated[0]} twice, expected distinct keys")
+    return KeyIndex(keys, rows)

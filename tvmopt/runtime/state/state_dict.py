@@ -1,0 +1,168 @@
+"""One parameter's entry in a state dict: its step count and its arrays."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..abi.job import Clock
+from ..abi.signature import parse_number
+from ..abi.spec import DTYPES, LOW, MASTER, StoredState
+from ..arrays.views import row_major, view_of
+from ..devices import device_for
+from ..errors import FormatError, MissingKernelError
+from . import codecs
+from .parameter import Parameter
+
+
+def export(parameter: Parameter, float32: bool) -> dict[str, Any]:
+    clock = parameter.read_clock()
+    names = (name for name, _ in parameter.first_layout.scalars)
+    scalars = dict(zip(names, clock[Clock.SCALARS :].tolist(), strict=True))
+    states = parameter.started_states()
+    arrays = {slot.name: parameter.read(slot) for slot in parameter.slots_for(states)}
+    if float32:
+        decoded = {name: codecs.decode(state, arrays) for name, state in states.items()}
+        if LOW in arrays:
+            decoded[MASTER] = codecs.joined(_weights(parameter), arrays[LOW])
+        if MASTER in arrays:
+            decoded[MASTER] = codecs.followed(_weights(parameter), arrays[MASTER])
+        arrays = decoded
+    return {"step": int(clock[Clock.STEP]), **scalars, **arrays}
+
+
+def _weights(parameter: Parameter) -> np.ndarray:
+    return parameter.device.to_host(parameter.weight_view())
+
+
+def prepare_import(parameter: Parameter, entry: Any) -> Callable[[], None]:
+    """Check an entry in any storage format and convert it. Only the returned function writes."""
+    where = f"the checkpoint's {parameter.label}"
+    if not isinstance(entry, Mapping):
+        raise FormatError(f"{where} is a {type(entry).__name__}, expected a dict")
+    clock = _clock(parameter, entry, where)
+    numbers = {"step", *(name for name, _ in parameter.first_layout.scalars)}
+    arrays = {
+        name: _array(value, f"{name} of {where}") for name, value in entry.items() if name not in numbers
+    }
+    states = _states(parameter, arrays, where)
+    _check_arrays(parameter, states, arrays, where)
+
+    ranks = {
+        arrays[state.scale].ndim
+        for state in states.values()
+        if state.scale in arrays and state.format == "8bit"
+    }
+    by_row = parameter.first_layout.by_row or 2 in ranks
+    converted = _hidden(parameter, arrays)
+    for state in states.values():
+        converted |= _converted(state, arrays, by_row)
+    narrow = any(state.format == "8bit" for state in states.values())
+    order = row_major(parameter.shape) if narrow else parameter.order
+    buffers = {
+        slot.name: parameter.buffer_of(slot, converted[slot.name], order)
+        for slot in parameter.slots_for(states)
+    }
+
+    def commit() -> None:
+        parameter.device.write(parameter.clock, clock)
+        parameter.replace(buffers, states, order, by_row)
+        parameter.newest = {name for name, state in states.items() if state.optional}
+
+    return commit
+
+
+def _clock(parameter: Parameter, entry: Mapping[str, Any], where: str) -> np.ndarray:
+    names = ["step", *(name for name, _ in parameter.first_layout.scalars)]
+    for name in names:
+        if name not in entry:
+            raise FormatError(f"{where} has no {name!r}")
+    step, *scalars = (parse_number(f"{name} of {where}", entry[name]) for name in names)
+    if not 0 <= step <= 2**53 or step != math.floor(step):
+        raise FormatError(f"{where} has step {step}, expected a whole number that is not negative")
+    return np.array([step, 0.0, *scalars])
+
+
+def _array(value: Any, label: str) -> np.ndarray:
+    view = view_of(value, label)
+    if view.dtype not in (*DTYPES, "uint8", "int16"):
+        raise FormatError(f"{label} has dtype {view.dtype}, which is not a storage format")
+    return device_for(view.device).to_host(view)
+
+
+def known_states(parameter: Parameter, names: Iterable[str]) -> dict[str, StoredState]:
+    """The states that an entry with arrays of these names may hold."""
+    known = {state.name: state for state in parameter.first_layout.states} | parameter.states
+    optional = frozenset(name for name, hyper in parameter.source.signature.hypers.items() if hyper.switch)
+    if optional and set(names) - _names(known):
+        try:
+            known = {state.name: state for state in parameter.layout(optional).states} | known
+        except MissingKernelError:
+            pass  # such a state is then an unknown one
+    return known
+
+
+def _states(parameter: Parameter, arrays: Mapping[str, np.ndarray], where: str) -> dict[str, StoredState]:
+    """The states that the parameter will have. Optional ones, such as momentum, follow the entry."""
+    known = known_states(parameter, arrays)
+    for name in arrays:
+        if name not in _names(known):
+            raise FormatError(f"{where} has the state {name!r}, expected only: {', '.join(known) or 'none'}")
+    for name, state in known.items():
+        if name not in arrays and not state.optional:
+            raise FormatError(f"{where} lacks the state {name!r}")
+    return {name: state for name, state in known.items() if name in arrays}
+
+
+def _names(states: Mapping[str, StoredState]) -> set[str]:
+    return {LOW, MASTER, *states, *(state.scale for state in states.values())}
+
+
+def _check_arrays(
+    parameter: Parameter, states: Mapping[str, StoredState], arrays: Mapping[str, np.ndarray], where: str
+) -> None:
+    expected: dict[str, tuple[tuple[str, ...], list[tuple[int, ...]]]] = {
+        LOW: (("int16",), [parameter.shape]),
+        MASTER: (("float32",), [parameter.shape]),
+    }
+    for name, state in states.items():
+        coded = not state.per_row and (state.scale in arrays or arrays[name].dtype == np.uint8)
+        expected[name] = (
+            ("uint8",) if coded else DTYPES,
+            [parameter.shape[:1] if state.per_row else parameter.shape],
+        )
+        if coded and state.scale not in arrays:
+            raise FormatError(f"{where} has the 8-bit state {name!r} without {state.scale!r}")
+        expected[state.scale] = (
+            ("uint8",),
+            [parameter.slot_shape("block", by_row) for by_row in (False, True)],
+        )
+    for name, array in arrays.items():
+        dtypes, shapes = expected.get(name, ((), []))
+        if array.dtype.name not in dtypes:
+            raise FormatError(
+                f"{name} of {where} has dtype {array.dtype.name}, expected {' or '.join(dtypes) or 'none'}"
+            )
+        if array.shape not in shapes:
+            raise FormatError(f"{name} of {where} has shape {array.shape}, expected {shapes[0]}")
+
+
+def _converted(state: StoredState, arrays: Mapping[str, np.ndarray], by_row: bool) -> dict[str, np.ndarray]:
+    same_blocks = state.scale in arrays and (arrays[state.scale].ndim == 2) == by_row
+    if arrays[state.name].dtype.name == state.format or (state.format == "8bit" and same_blocks):
+        return {slot.name: arrays[slot.name] for slot in state.slots}
+    return codecs.encode(state, codecs.decode(state, arrays), by_row)
+
+
+def _hidden(parameter: Parameter, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The weights' hidden bits. Zeros stand for none: the kernels then take the weights as they find them."""
+    if parameter.weights == "split":
+        if MASTER in arrays and LOW not in arrays:
+            return {LOW: codecs.low_half(_weights(parameter), arrays[MASTER])}
+        return {LOW: arrays.get(LOW, np.zeros(parameter.shape, np.int16))}
+    if parameter.weights == "master":
+        if LOW in arrays and MASTER not in arrays and parameter.dtype == "bfloat16":
+            return {MASTER: codecs.joined(_weights(parameter), arrays[LOW])}
+        return {MASTER: arrays.get(MASTER, np.zeros(parameter.shape, np.float32))}
+    return {}

@@ -1,0 +1,1 @@
+"""One step: check the arrays, lay out jobs, run the passes."""

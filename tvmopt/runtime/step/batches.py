@@ -1,0 +1,182 @@
+"""Builds job tables from checked tasks, and runs them. Arrays that a kernel can't walk are staged."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterable, Sequence, Set
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from ..abi.job import SEGMENT, Column, Phase, lines_per_segment, partial_width
+from ..arrays.views import CPU, View
+from ..devices import device_for
+from ..devices.base import LoadedKernel
+from .tasks import Task
+
+if TYPE_CHECKING:
+    from ..devices.cuda.launcher import GpuLauncher, Outcome
+
+_STAGED_SEGMENTS, _GPU_STAGED_SEGMENTS = 16, 256  # a piece must fit a cache, or be worth its launches
+_SWEEPS = (Phase.MEASURE, Phase.REDUCE, Phase.UPDATE)
+_PHASES = (Phase.MEASURE, Phase.TOTAL, Phase.PREPARE, Phase.REDUCE, Phase.COMBINE, Phase.UPDATE)
+
+
+class Batch:
+    """Tasks that share a kernel and a device, run by one native call. It keeps no caller's array."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        kernel, device = tasks[0].kernel, tasks[0].parameter.device
+        self.layout, self.device_id = kernel.layout, tasks[0].parameter.device_id
+        self._kernel, self.indices = kernel, [task.index for task in tasks]
+        self._buffers = [task.parameter.buffers for task in tasks]
+        rows, partial_bytes = [], 0
+        for task in tasks:
+            rows.append(row := _job(task, partial_bytes))
+            partial_bytes += (
+                -(-row[Column.END] // lines_per_segment(row[Column.WIDTH]))
+                * 8
+                * partial_width(self.layout.sums)
+            )
+        self._partials = device.allocate(partial_bytes)
+        table = np.array(rows, np.int64)
+        table[:, Column.PARTIALS] += self._partials.address
+        self._launcher_for = functools.partial(device.launcher, kernel)
+        self._use(table)
+
+    def _use(self, table: np.ndarray) -> None:
+        self.table, self._numbers = table, table.view(np.float64)[:, self.layout.hyper_column :]
+        self._values: np.ndarray | None = None
+        self._launcher = self._launcher_for(table)
+
+    def without(self, indices: Set[int]) -> "Batch | None":
+        """A batch for one step in which these parameters have no gradient, or None if no job is left."""
+        rows = [row for row, index in enumerate(self.indices) if index not in indices]
+        if not rows:
+            return None
+        narrowed = copy.copy(self)
+        narrowed.indices = [self.indices[row] for row in rows]
+        narrowed._use(self.table[rows])
+        return narrowed
+
+    def set_values(self, values: np.ndarray) -> None:
+        if values is not self._values:
+            self._numbers[:, : values.shape[1]] = values if len(values) == 1 else values[self.indices]
+            self._values = values
+
+    def run(self, phases: int, gate: int, threads: int) -> None:
+        self._launcher.run(phases, gate, threads)
+
+    def fetch(self, column: int, value: View) -> None:
+        """Set a hyperparameter from a GPU's memory. Only a batch on another device has to wait for it."""
+        if value.device == self.device_id:
+            cast("GpuLauncher", self._launcher).fetch(self.layout.hyper_column + column, value)
+        else:
+            number = float(device_for(value.device).to_host(value).item())
+            # Zero skips the step too, and NaN is what a launcher's `fetch` leaves in the table.
+            self._numbers[:, column] = 0.0 if math.isnan(number) else number
+
+    def outcome(self) -> "bool | Outcome":
+        """Whether the step just run went ahead."""
+        if self.device_id == CPU:
+            return bool(self.table[0, Column.ACTIVE])
+        return cast("GpuLauncher", self._launcher).outcome()
+
+
+def _job(task: Task, partials: int) -> list[int]:
+    parameter, layout, groups = task.parameter, task.kernel.layout, task.groups
+    job = [0] * layout.words
+    count, width = parameter.size, parameter.line_width
+    if groups:
+        count, width = groups.count * parameter.row_width, max(1, parameter.row_width)
+        job[Column.ROWS], job[Column.HEADS], job[Column.NEXT] = groups.rows, groups.heads, groups.following
+        job[Column.SEQUENTIAL] = parameter.sequential
+    job[Column.COUNT], job[Column.WIDTH], job[Column.END] = count, width, -(-count // width)
+    job[Column.WEIGHT], job[Column.GRAD] = task.weight.address, task.grad.address
+    job[Column.OUT] = task.out.address if task.out else 0
+    job[Column.CLOCK], job[Column.PARTIALS], job[Column.STREAM] = (
+        parameter.clock.address,
+        partials,
+        parameter.stream,
+    )
+    job[Column.SLOTS : layout.hyper_column] = [parameter.buffers[slot.name].address for slot in layout.slots]
+    return job
+
+
+class StagedBatch(Batch):
+    """One dense task whose arrays pass through buffers of bounded size, a few segments at a time."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__([task])
+        parameter = task.parameter
+        self._device, self._width, self._count = parameter.device, parameter.line_width, parameter.size
+        if self.device_id == CPU:
+            segments = _STAGED_SEGMENTS if self._width <= SEGMENT else 1
+        else:
+            segments = max(1, _GPU_STAGED_SEGMENTS * SEGMENT // max(SEGMENT, self._width))
+        self._lines = lines_per_segment(self._width) * segments
+        self._result = Column.OUT if task.out else Column.WEIGHT
+        piece = min(self._count, self._lines * self._width)
+        self._staged = {
+            column: (view.transposed(parameter.order), self._device.allocate(piece * view.itemsize))
+            for column, view in zip((Column.WEIGHT, Column.GRAD, Column.OUT), task.views, strict=False)
+            if not view.is_dense(parameter.order)
+        }
+
+    def run(self, phases: int, gate: int, threads: int) -> None:
+        for phase in _PHASES:
+            if phase & phases and (phase != Phase.REDUCE or self.layout.sums):
+                (self._sweep if phase in _SWEEPS else super().run)(phase, gate, threads)
+
+    def _sweep(self, phase: int, gate: int, threads: int) -> None:
+        job, width = self.table[0], self._width
+        lines = int(job[Column.END])
+        # The result is staged in too: a skipped step must put back what was there.
+        needed = [column for column in self._staged if phase != Phase.MEASURE or column == Column.GRAD]
+        for begin in range(0, lines, self._lines):
+            first = begin * width
+            count = min(self._count - first, self._lines * width)
+            job[Column.BEGIN], job[Column.END] = begin, min(lines, begin + self._lines)
+            for column in needed:
+                view, flat = self._staged[column]
+                self._device.copy_range(self._kernel, view, first, count, flat, gather=True)
+                job[column] = flat.address - first * view.itemsize
+            super().run(phase, gate, threads)
+            if phase == Phase.UPDATE and self._result in self._staged:
+                view, flat = self._staged[self._result]
+                self._device.copy_range(self._kernel, view, first, count, flat, gather=False)
+        job[Column.BEGIN], job[Column.END] = 0, lines
+
+
+class PackedRowsBatch(Batch):
+    """One row task whose table is strided: the listed rows are copied out and back."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__([task])
+        assert task.groups
+        self._device, self._weight, self._groups = task.parameter.device, task.weight, task.groups
+        self._flat = self._device.allocate(
+            task.groups.count * task.parameter.row_width * task.weight.itemsize
+        )
+        self.table[0, Column.WEIGHT], self.table[0, Column.PACKED] = self._flat.address, 1
+
+    def run(self, phases: int, gate: int, threads: int) -> None:
+        if phases & Phase.UPDATE:
+            self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=True)
+        super().run(phases, gate, threads)
+        if phases & Phase.UPDATE:
+            self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=False)
+
+
+def batched(tasks: Iterable[Task]) -> list[Batch]:
+    """The tasks must outlive the batches' runs, since they keep row values and groups alive."""
+    shared: dict[tuple[LoadedKernel, object], list[Task]] = {}
+    alone: list[Batch] = []
+    for task in tasks:
+        if task.groups:
+            task.grad = task.parameter.device.compact(task.kernel, task.grad)
+        if task.direct:
+            shared.setdefault((task.kernel, task.parameter.device_id), []).append(task)
+        else:
+            alone.append(PackedRowsBatch(task) if task.groups else StagedBatch(task))
+    return [*map(Batch, shared.values()), *alone]

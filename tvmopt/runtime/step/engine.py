@@ -1,0 +1,178 @@
+"""Runs one step over some parameters: check everything, measure the gradients if asked, then update."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..abi.job import GateWord, Phase
+from ..abi.signature import Hyper, Signature, parse_flag
+from ..arrays.overlap import Access, check_disjoint
+from ..arrays.views import CPU, DeviceId, View
+from ..devices import device_for
+from ..devices.base import Buffer
+from ..state.parameter import Parameter
+from . import settings
+from .batches import Batch, batched
+from .plan import Plan
+from .tasks import Task, checked
+
+if TYPE_CHECKING:
+    from ..devices.cuda.launcher import Outcome
+
+_PLANS_KEPT = 4  # for callers that take turns between kinds of step
+
+
+@dataclass(frozen=True)
+class Gate:
+    """How a step is clipped or skipped."""
+
+    max_norm: float = math.inf
+    skip_nonfinite: bool = False
+    unscale: float = 1.0
+    # Turns this process's [sum of squares, poison] into that of all shards.
+    across_shards: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def measures(self) -> bool:
+        return self.max_norm != math.inf or self.skip_nonfinite
+
+
+def parse_gate(max_grad_norm: Any, skip_nonfinite: Any) -> Gate | None:
+    [limit] = Hyper(None, above=0, optional=True).parse("max_grad_norm", max_grad_norm)
+    gate = Gate(math.inf if math.isnan(limit) else limit, parse_flag("skip_nonfinite", skip_nonfinite))
+    return gate if gate.measures else None
+
+
+def default_threads() -> int:
+    if torch := sys.modules.get("torch"):
+        # Its OpenMP threads are ours too, and a team of another size would churn them.
+        return torch.get_num_threads()
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, int(asked)) if asked.isdecimal() else len(os.sched_getaffinity(0))
+
+
+class Engine:
+    """Holds no state of its own, so it is cheap to make again. One thread may use it at a time."""
+
+    def __init__(self, signature: Signature, parameters: Sequence[Parameter]) -> None:
+        self._signature, self.parameters = signature, list(parameters)
+        self._weights = tuple(parameter.weight for parameter in parameters)
+        check_disjoint(Access(parameter.weight_view(), parameter.label, True) for parameter in parameters)
+        self._plans: list[Plan] = []
+        self._gates: dict[DeviceId, Buffer] = {}
+        self._measured: DeviceId | None = None
+        self._values: np.ndarray | None = None
+        self._present: dict[str, list[bool]] = {}
+        self._skips = False
+        self._on_gpu: dict[int, View] = {}
+
+    def step(
+        self,
+        grads: Sequence[Any],
+        outs: Sequence[Any] | None,
+        values: np.ndarray,
+        gate: Gate | None,
+        threads: int,
+    ) -> "bool | Outcome":
+        """`values` has one row of hyperparameters, or one for each parameter. Never change it in place."""
+        if values is not self._values:
+            self._present, self._skips = (
+                settings.presence(self._signature, values),
+                settings.skips(self._signature, values),
+            )
+            self._values = values
+            self._on_gpu = values.views if isinstance(values, settings.PartlyOnGpu) else {}
+        objects = (*self._weights, *grads, *(outs or ()))
+        plan, loose = self._plan(objects, values)
+        if self._skips:
+            return False
+        batches = [*plan.batches, *batched(loose)] if plan and loose else plan.batches if plan else []
+        if len(batches) > 1:
+            # GPUs first: they then work while the CPU does, and refuse a step before it has written.
+            batches = sorted(batches, key=lambda batch: batch.device_id == CPU)
+        for batch in batches:
+            batch.set_values(values)
+        if self._on_gpu:
+            for batch, (column, view) in itertools.product(batches, self._on_gpu.items()):
+                batch.fetch(column, view)
+        if gate is None:
+            for batch in batches:
+                batch.run(Phase.STEP, 0, threads)
+        elif not self._run_gated(batches, gate, threads):
+            return False
+        outcome: bool | Outcome = True
+        if batches and (self._on_gpu or (gate and gate.skip_nonfinite)):
+            # The CPU sorts first, and knows without waiting.
+            outcome = min(batches, key=lambda batch: batch.device_id).outcome()
+        if plan and outcome is not False:
+            plan.tell_autograd(objects)
+        return outcome
+
+    @property
+    def grad_norm(self) -> float | None:
+        return None if self._measured is None else float(self._read_gate(self._measured)[GateWord.NORM])
+
+    def _plan(self, objects: tuple[Any, ...], values: np.ndarray) -> tuple[Plan | None, list[Task]]:
+        if self._plans and self._plans[0].epoch != Parameter.epoch:
+            self._plans = []
+        for place, plan in enumerate(self._plans):
+            if plan.matches(objects, self._present):
+                loose = [self._task(index, objects) for index in plan.loose]
+                if plan.accepts(loose, objects):
+                    self._make_ready(loose, values)
+                    self._plans.insert(0, self._plans.pop(place))
+                    return plan, loose
+        count = len(self.parameters)
+        tasks = [self._task(index, objects) for index in range(count) if objects[count + index] is not None]
+        check_disjoint(access for task in tasks for access in task.accesses())
+        if not tasks or self._skips:
+            return None, []
+        self._make_ready(tasks, values)
+        plan = Plan(tasks, objects, count, self._present, self._plans[0] if self._plans else None)
+        self._plans = [plan, *(kept for kept in self._plans if kept.epoch == plan.epoch)][:_PLANS_KEPT]
+        return plan, [task for task in tasks if task.index in plan.loose]
+
+    def _task(self, index: int, objects: tuple[Any, ...]) -> Task:
+        _, grad, *out = objects[index :: len(self.parameters)]
+        present = settings.switched_on(self._present, index)
+        return checked(index, self.parameters[index], present, grad, out[0] if out else None, bool(out))
+
+    @staticmethod
+    def _make_ready(tasks: Sequence[Task], values: np.ndarray) -> None:
+        for task in tasks:
+            task.parameter.make_ready(task.kernel.layout, values[task.index if len(values) > 1 else 0])
+
+    def _run_gated(self, batches: Sequence[Batch], gate: Gate, threads: int) -> bool:
+        """False if the host has seen the totals, and they skip the step."""
+        words = np.zeros(GateWord.SIZE)
+        words[GateWord.MAX_NORM : GateWord.NORM] = gate.max_norm, gate.skip_nonfinite, gate.unscale
+        devices = list(dict.fromkeys(batch.device_id for batch in batches))
+        self._write_gates(devices, words)
+        if gate.measures:
+            for batch in batches:
+                batch.run(Phase.NORM, self._gates[batch.device_id].address, threads)
+            if len(devices) > 1 or gate.across_shards:
+                totals = sum(
+                    (self._read_gate(device)[: GateWord.MAX_NORM] for device in devices), np.zeros(2)
+                )
+                words[: GateWord.MAX_NORM] = gate.across_shards(totals) if gate.across_shards else totals
+                self._write_gates(devices, words)
+        for batch in batches:
+            batch.run(Phase.STEP, self._gates[batch.device_id].address, threads)
+        self._measured = devices[0] if devices and gate.measures else None
+        return not (gate.skip_nonfinite and words[GateWord.POISON] != 0)
+
+    def _write_gates(self, devices: Sequence[DeviceId], words: np.ndarray) -> None:
+        for device in devices:
+            if device not in self._gates:
+                self._gates[device] = device_for(device).allocate(words.nbytes)
+            device_for(device).write(self._gates[device], words)
+
+    def _read_gate(self, device: DeviceId) -> np.ndarray:
+        return device_for(device).read(self._gates[device]).view(np.float64)

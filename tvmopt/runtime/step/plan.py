@@ -1,0 +1,121 @@
+"""Job tables that are kept from step to step, for as long as the arrays stay alike."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..abi.job import Column
+from ..arrays.overlap import merged_spans, touches
+from ..arrays.views import is_torch
+from ..state.parameter import Parameter
+from .batches import Batch, batched
+from .binding import Binding, is_native
+from .tasks import Task
+
+_NOWHERE = 1 << 62  # aligned, and the address of no array
+
+
+def _is_steady(task: Task, objects: Sequence[Any]) -> bool:
+    return not task.groups and task.direct and all(map(is_native, objects))
+
+
+def _remembered(task: Task) -> Task:
+    """The task with an empty stand-in for its gradient, whose memory is the caller's to free."""
+    grad = task.grad.owner
+    empty = np.empty(0, grad.dtype) if isinstance(grad, np.ndarray) else grad.new_empty(0)
+    return replace(task, grad=replace(task.grad, address=_NOWHERE, owner=empty))
+
+
+class Plan:
+    """Steady tasks are checked natively. Loose ones (rows, strides, other libraries) are rebuilt each step.
+
+    `objects` are the `count` weights, then the gradients, then any out arrays. A steady task may rest, with
+    a gradient of None. Those that rest now are taken over from the `earlier` plan, so that a model whose
+    parameters take turns soon has one plan for all of its steps.
+    """
+
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        objects: tuple[Any, ...],
+        count: int,
+        present: object,
+        earlier: "Plan | None",
+    ) -> None:
+        self.epoch, self._present, self._count = Parameter.epoch, present, count
+        self._results = 2 * count if len(objects) > 2 * count else 0
+        steady = {task.index: task for task in tasks if _is_steady(task, objects[task.index :: count])}
+        self.loose = {
+            task.index: [view.geometry for view in task.written] for task in tasks if task.index not in steady
+        }
+        resting = earlier._resting_tasks(self, tasks, objects) if earlier else []
+        steady = dict(sorted((steady | {task.index: task for task in resting}).items()))
+        self._tasks = [] if self._results else [_remembered(task) for task in steady.values()]
+        self._batches = batched(steady.values())
+        self._spans = merged_spans(view for task in (*tasks, *resting) for view in task.written)
+        self._binding = self._bound(steady, len(objects))
+        self._binding.seal(tasks[0].kernel.library, self._spans)
+        self._torch_indices = [i for i in (*steady, *self.loose) if is_torch(objects[self._results + i])]
+        self._torch_weights = [] if self._results else [objects[index] for index in self._torch_indices]
+        self._resting = {task.index for task in resting}
+
+    def _resting_tasks(self, later: "Plan", tasks: Sequence[Task], objects: tuple[Any, ...]) -> list[Task]:
+        if later._results or (later.epoch, later._present) != (self.epoch, self._present):
+            return []
+        busy = merged_spans(view for task in tasks for view in task.views)
+        resting = (task for task in self._tasks if objects[self._count + task.index] is None)
+        return [task for task in resting if not touches(busy, task.weight)]
+
+    def _bound(self, steady: Mapping[int, Task], size: int) -> Binding:
+        binding, count = Binding(size), self._count
+        for index in set(range(count)).difference(steady, self.loose):
+            binding.expect_none(count + index)
+        for batch in self._batches:
+            cells = batch.table.ctypes.data + 8 * Column.GRAD
+            for row, index in enumerate(batch.indices):
+                task = steady[index]
+                binding.expect(index, task.weight, None)
+                binding.expect(count + index, task.grad, cells + row * batch.table.strides[0])
+                if task.out:
+                    binding.expect(2 * count + index, task.out, None)
+        return binding
+
+    def matches(self, objects: tuple[Any, ...], present: object) -> bool:
+        """Whether the steady tasks' tables hold for `objects`. They get the gradients' new addresses."""
+        count = self._count
+        if present != self._present or any(objects[count + index] is None for index in self.loose):
+            return False
+        self._resting = set()
+        if self._binding.matches(objects):
+            return True
+        self._resting = {task.index for task in self._tasks if objects[count + task.index] is None}
+        ignored = [*self._resting, *(count + index for index in self._resting)]
+        return bool(ignored) and self._binding.matches_without(objects, ignored)
+
+    @property
+    def batches(self) -> list[Batch]:
+        """Those of the step last matched, ordered as in a new plan, since norms add up in this order."""
+        if not self._resting:
+            return self._batches
+        narrowed = (batch.without(self._resting) for batch in self._batches)
+        return sorted(filter(None, narrowed), key=lambda batch: batch.indices[0])
+
+    def accepts(self, loose: Sequence[Task], objects: tuple[Any, ...]) -> bool:
+        """Whether these tasks are still loose, and overlap nothing."""
+        return all(
+            [view.geometry for view in task.written] == self.loose[task.index]
+            and not touches(self._spans, task.grad)
+            and not _is_steady(task, objects[task.index :: self._count])
+            for task in loose
+        )
+
+    def tell_autograd(self, objects: tuple[Any, ...]) -> None:
+        """Make a backward pass through values that the step has overwritten raise."""
+        written = self._torch_weights
+        if self._results or self._resting:
+            written = [objects[self._results + i] for i in self._torch_indices if i not in self._resting]
+        if written:
+            sys.modules["torch"].autograd.graph.increment_version(written)

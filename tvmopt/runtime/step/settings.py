@@ -1,0 +1,158 @@
+"""Turns the keywords that a caller passes into the float64 values that kernels read."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..abi.signature import Signature, parse_flag
+from ..abi.spec import DTYPES
+from ..arrays.views import CPU, View, view_of
+from ..errors import InvalidTypeError, InvalidValueError, unknown
+
+
+class PerParameter:
+    """One value of a hyperparameter for each parameter: a list, or a dict with the parameters' keys."""
+
+    def __init__(self, values: Iterable[Any] | Mapping[Any, Any]) -> None:
+        unfit = isinstance(values, str | bytes | set | frozenset) or getattr(values, "ndim", 1) == 0
+        if unfit or not isinstance(values, Iterable):
+            raise InvalidTypeError(f"PerParameter got {values!r}, expected a list or dict")
+        self.values = dict(values) if isinstance(values, Mapping) else list(values)
+
+    def __repr__(self) -> str:
+        return f"PerParameter({self.values!r})"
+
+
+def in_order(given: Any, keys: Sequence[Hashable], what: str) -> Sequence[Any]:
+    """One entry for each parameter, from a list or from a dict with their keys."""
+    if isinstance(given, Mapping):
+        try:
+            entries = [given[key] for key in keys]
+        except KeyError as error:
+            raise InvalidValueError(f"{what} has no entry for parameter {error}") from None
+        if len(given) != len(keys):
+            extra = next(key for key in given if key not in keys)
+            raise InvalidValueError(f"{what} has an entry {extra!r}, which is not a parameter")
+        return entries
+    if len(given) != len(keys):
+        raise InvalidValueError(
+            f"{what} has {len(given)} entries, expected {len(keys)}, one for each parameter"
+        )
+    return given
+
+
+def _is_live(value: Any) -> bool:
+    """Whether it holds an array, which the caller may change in place between steps."""
+    if isinstance(value, PerParameter):
+        value = list(value.values.values()) if isinstance(value.values, dict) else value.values
+    if isinstance(value, tuple | list):
+        return any(map(_is_live, value))
+    return (hasattr(value, "shape") or hasattr(value, "__dlpack__")) and not isinstance(value, np.generic)
+
+
+class PartlyOnGpu(np.ndarray):
+    """Values in which some columns hold a stand-in, for a number that kernels will read from a GPU."""
+
+    views: dict[int, View]
+
+
+def _on_gpu(name: str, value: Any) -> View | None:
+    if not isinstance(value, View) and not hasattr(value, "__dlpack__"):
+        return None
+    view = view_of(value, name)
+    return view if view.device != CPU and view.size == 1 and view.dtype in DTYPES else None
+
+
+class Settings:
+    """A rule's options for some parameters. `others` are the further keywords to suggest for a typo.
+
+    With `leave_on_gpu`, a hyperparameter that has no domain to check, but only skips steps, is not read.
+    """
+
+    def __init__(
+        self,
+        rule: Signature,
+        keys: Sequence[Hashable],
+        given: Mapping[str, Any],
+        others: Iterable[str] = (),
+        leave_on_gpu: bool = False,
+    ) -> None:
+        self._rule, self._keys, self._leave_on_gpu = rule, keys, leave_on_gpu
+        self._fixed = [*rule.switches, *others]
+        for name in given:
+            if name not in rule.options:
+                raise InvalidTypeError(unknown(f"{rule.name} option", name, [*rule.hypers, *self._fixed]))
+        options = {name: given.get(name, option.default) for name, option in rule.options.items()}
+        self.switches = frozenset(name for name in rule.switches if parse_flag(name, options[name]))
+        hypers = {name: options[name] for name in rule.hypers}
+        self._live = {name: value for name, value in hypers.items() if _is_live(value)}
+        self._values = self._changed(np.zeros((1, rule.width)), hypers)
+
+    def values(self, overrides: Mapping[str, Any]) -> np.ndarray:
+        """One row for all parameters, or a row for each. The same object comes back while nothing changes."""
+        if not overrides and not self._live:
+            return self._values
+        for name in overrides:
+            if name in self._fixed:
+                raise InvalidTypeError(f"{name} is fixed when the optimizer is created; a step can't set it")
+            if name not in self._rule.hypers:
+                raise InvalidTypeError(unknown(f"{self._rule.name} hyperparameter", name, self._rule.hypers))
+        return self._changed(self._values, {**self._live, **overrides})
+
+    def _changed(self, base: np.ndarray, changes: Mapping[str, Any]) -> np.ndarray:
+        values, views = np.array(base), {}
+        for name, value in changes.items():
+            hyper, start = self._rule.hypers[name], self._rule.columns[name]
+            if isinstance(value, PerParameter):
+                entries = zip(self._keys, in_order(value.values, self._keys, name), strict=True)
+                parsed = [hyper.parse(f"{name} of parameter {key!r}", entry) for key, entry in entries]
+                if len(values) == 1:
+                    values = values.repeat(len(self._keys), axis=0)
+            elif hyper.skips and self._leave_on_gpu and hyper.size == 1 and (view := _on_gpu(name, value)):
+                parsed, views[start] = [[1.0]], view
+            else:
+                parsed = [hyper.parse(name, value)]
+            values[:, start : start + hyper.size] = parsed
+        self._check_switches(values)
+        if not views:
+            return values
+        marked = values.view(PartlyOnGpu)
+        marked.views = views
+        return marked
+
+    def _check_switches(self, values: np.ndarray) -> None:
+        def nonzero(other: str) -> np.ndarray:
+            return np.abs(values[:, self._rule.columns[other]]) > 0  # None is NaN here, and counts as zero
+
+        for name in self.switches:
+            switch = self._rule.switches[name]
+            for other in switch.needs:
+                if not nonzero(other).all():
+                    raise InvalidValueError(f"{name}=True needs a nonzero {other}")
+            for other in switch.excludes:
+                if nonzero(other).any():
+                    raise InvalidValueError(f"{name}=True needs {other}=0")
+
+
+def presence(rule: Signature, values: np.ndarray) -> dict[str, list[bool]]:
+    """For each hyperparameter that selects a kernel, whether it is on in each row of `values`."""
+    found = {}
+    for name, hyper in rule.hypers.items():
+        if hyper.switch:
+            column = values[:, rule.columns[name]]
+            found[name] = (column != 0 if hyper.switch == "nonzero" else column == column).tolist()
+    return found
+
+
+def switched_on(present: Mapping[str, list[bool]], index: int) -> frozenset[str]:
+    return frozenset(name for name, rows in present.items() if rows[index if len(rows) > 1 else 0])
+
+
+def skips(rule: Signature, values: np.ndarray) -> bool:
+    for name, hyper in rule.hypers.items():
+        if hyper.skips:
+            column = values[:, rule.columns[name]]
+            if not (np.isfinite(column).all() and column.all()):
+                return True
+    return False

@@ -1,0 +1,292 @@
+"""Checks and times a round of candidate schedules on scratch buffers, with the runtime alone."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..abi.job import FLAT_WIDTH, Clock, Column, GateWord, Phase, lines_per_segment, partial_width
+from ..abi.signature import Signature
+from ..abi.spec import BLOCK, ITEMSIZE, Layout, Spec
+from ..arrays.views import CPU, CUDA, numpy_dtype
+from ..bundles import contents
+from ..bundles.bundle import Bundle, BundledRule, Module
+from ..devices import device_for
+from ..devices.base import Buffer, Device, LoadedKernel
+from ..devices.machine import Requirements
+from ..errors import BuildError, DeviceError, FormatError
+from ..files import replacing
+from ..step.engine import default_threads
+from ..step.settings import Settings
+from .scratch import options_for
+
+TIMES, TIMES_KIND, TIMES_FORMAT = "times.json", "tvmopt times", 1
+ROUND = "tuning round of "  # starts the `source` of each schedule in a round's bundle; a digest follows
+WRONG = "its results differ from the unscheduled kernel's"
+
+FOOTPRINT = 256 << 20  # bytes of the large workload's arrays, several times most caches
+SHARES = {"large": 6, "small": 3, "24k": 1, "48k": 1, "96k": 1}  # of each workload in a candidate's time
+TRIAL_TURNS, FINAL_TURNS = 5, 49
+_SHORTEST = 5e-4  # seconds that a timing must last
+_AWKWARD = [(1, 1), (1, 7), (3, 21), (1, 257), (5, 200), (3, 1367), (29, 565), (1021, 131)]
+_SPREAD = 4  # a row gradient names one row in this many
+_LINE = 64
+
+Progress = Callable[[str, int, int], None]
+Shapes = Sequence[tuple[int, int]]
+
+
+class Station:
+    """This machine's CPU or first GPU, whichever the target is for."""
+
+    def __init__(self, requires: Requirements, threads: int | None) -> None:
+        device_id = CPU if requires.cuda is None else (CUDA, 0)
+        if missing := requires.missing(device_id):
+            raise DeviceError(f"this machine can't run the target, which needs {', '.join(missing)}")
+        self.device, self.threads = device_for(device_id), threads or default_threads()
+        if requires.cuda is None:
+            self.hardware, self.footprint = f"{_cpu_name()}, threads: {self.threads}", FOOTPRINT
+        else:
+            from ..devices.cuda import driver
+
+            self.hardware, self.footprint = driver.description(0), 4 * FOOTPRINT
+
+    def run(self, kernel: LoadedKernel, scratch: "Scratch", phases: int, threads: int, calls: int) -> float:
+        """The seconds that one of `calls` steps takes."""
+        launcher = self.device.launcher(kernel, scratch.table)
+        gate = scratch.gate.address if phases & Phase.NORM else 0
+        self.device.read(scratch.gate)  # a read waits for a GPU
+        start = time.perf_counter()
+        for _ in range(calls):
+            launcher.run(phases, gate, threads)
+        self.device.read(scratch.gate)
+        return (time.perf_counter() - start) / calls
+
+
+def _cpu_name() -> str:
+    names = ("model name", "CPU implementer", "CPU part", "uarch")
+    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = (line.partition(":") for line in first_core.splitlines())
+    return " ".join(value.strip() for name, _, value in fields if name.strip() in names) or "unnamed CPU"
+
+
+class Scratch:
+    """Made-up tensors and their job table. `shapes` are the gradients'."""
+
+    def __init__(self, device: Device, signature: Signature, layout: Layout, shapes: Shapes) -> None:
+        self._device, self._random, spec = device, np.random.default_rng(0), layout.spec
+        self._contents: dict[Buffer, Callable[[], np.ndarray]] = {}
+        self.table = np.zeros((len(shapes), layout.words), np.int64)
+        listed, width = np.array(shapes).T
+        count, sparse = listed * width, spec.mode == "rows"
+        height = listed * _SPREAD if sparse else listed
+        size, line = height * width, width if sparse or layout.by_row else np.full_like(width, FLAT_WIDTH)
+        end = -(-count // line)
+        for column, words in {Column.COUNT: count, Column.WIDTH: line, Column.END: end}.items():
+            self.table[:, column] = words
+        self.table[:, Column.STREAM] = self._random.integers(1 << 62, size=len(shapes))
+        hypers = slice(layout.hyper_column, layout.hyper_column + signature.width)
+        self.table.view(np.float64)[:, hypers] = _hyperparameters(signature, spec)
+
+        # Small weights, so that even 16-bit ones show a step.
+        self._column(Column.WEIGHT, size, self._noise(0.01, spec.dtype))
+        self._column(Column.GRAD, count, self._noise(1, spec.grad_dtype))
+        items = {"element": size, "row": height, "block": -(-size // line) * -(-line // BLOCK)}
+        for column, slot in enumerate(layout.slots, Column.SLOTS):
+            self._column(column, items[slot.per], np.zeros(1, numpy_dtype(slot.dtype)))
+        partials = [-(-lines // lines_per_segment(each)) for lines, each in zip(end, line, strict=True)]
+        self._column(Column.PARTIALS, np.array(partials) * partial_width(layout.sums), np.zeros(1))
+        clock = np.array([0.0] * Clock.SCALARS + [initial for _, initial in layout.scalars])
+        self._own(Column.CLOCK, [clock] * len(shapes))
+        if sparse:
+            self._own(Column.ROWS, [self._random.permutation(n * _SPREAD)[:n] for n in listed])
+            self._own(Column.HEADS, [np.arange(n) for n in listed])
+            self._own(Column.NEXT, [np.full(n, -1) for n in listed])
+        gate = np.zeros(GateWord.SIZE)
+        gate[[GateWord.MAX_NORM, GateWord.UNSCALE]] = math.inf, 1
+        self.gate = self._buffer(gate.nbytes, lambda: gate)
+        self.reset()
+
+    def _noise(self, scale: float, dtype: str) -> np.ndarray:
+        return (scale * self._random.standard_normal(4099)).astype(numpy_dtype(dtype))
+
+    def _buffer(self, nbytes: int, content: Callable[[], np.ndarray]) -> Buffer:
+        self._contents[buffer := self._device.allocate(nbytes)] = content
+        return buffer
+
+    def _column(self, column: int, items: np.ndarray, pattern: np.ndarray) -> None:
+        """An array for each job, filled with `pattern`. The gaps between them show a stray write."""
+        spans = (items * pattern.itemsize // _LINE + 2) * _LINE
+        total = int(spans.sum())
+        repeated = np.resize(pattern, max(pattern.size, 4096))
+        buffer = self._buffer(total, lambda: np.resize(repeated, total // pattern.itemsize))
+        self.table[:, column] = buffer.address + np.cumsum(spans) - spans
+
+    def _own(self, column: int, arrays: Sequence[np.ndarray]) -> None:
+        whole, spans = np.concatenate(arrays), np.array([array.nbytes for array in arrays])
+        self.table[:, column] = self._buffer(whole.nbytes, lambda: whole).address + np.cumsum(spans) - spans
+
+    def reset(self) -> None:
+        for buffer, content in self._contents.items():
+            self._device.write(buffer, content().view(np.uint8))
+
+    def read(self) -> bytes:
+        return b"".join(self._device.read(buffer).tobytes() for buffer in self._contents)
+
+
+def _hyperparameters(signature: Signature, spec: Spec) -> np.ndarray:
+    """The defaults, except where the kernel's switches say otherwise."""
+    options = {name: x for name, x in options_for(signature, spec, {}).items() if name in signature.options}
+    return Settings(signature, [0], options).values({})
+
+
+def _workloads(layout: Layout, footprint: int) -> dict[str, Shapes]:
+    """The sizes in the middle decide when threads pay."""
+    spec, width = layout.spec, 64 if layout.spec.mode == "rows" else 256
+    arrays = [spec.dtype, spec.grad_dtype, *(slot.dtype for slot in layout.slots if slot.per == "element")]
+    height = footprint // sum(ITEMSIZE[dtype] for dtype in arrays) // width
+    return {
+        "large": [(height // _SPREAD if spec.mode == "rows" else height, width)],
+        "small": [(1024 // width, width)] * 500,
+        **{f"{size}k": [(size * 1024 // width, width)] for size in (24, 48, 96)},
+    }
+
+
+class Rig:
+    """Compares one kernel's candidates with its default, on one station."""
+
+    def __init__(self, station: Station, spec: Spec, default: Module, unscheduled: Module) -> None:
+        signature = BundledRule(Bundle(default.path.parent), spec.rule).signature
+        self._station, self._spec, layout = station, spec, default.layouts[spec]
+        self._default, self._random = default.kernel(spec), np.random.default_rng(0)
+        self._awkward = Scratch(station.device, signature, layout, _AWKWARD)
+        self._expected = self._results(unscheduled.kernel(spec), threads=1)
+        if not self._is_right(self._default):
+            raise BuildError(f"the default schedule of {spec.name} can't be tuned against: {WRONG}")
+        self._work = []
+        for shapes in _workloads(layout, station.footprint).values():
+            scratch = Scratch(station.device, signature, layout, shapes)
+            once = min(self._seconds(self._default, scratch, 1) for _ in range(3))
+            self._work.append((scratch, math.ceil(_SHORTEST / once)))
+
+    def _results(self, kernel: LoadedKernel, threads: int) -> bytes:
+        self._awkward.reset()
+        for _ in range(2):  # the second step reads the first's state
+            self._station.run(kernel, self._awkward, Phase.NORM | Phase.STEP, threads, 1)
+        return self._awkward.read()
+
+    def _is_right(self, kernel: LoadedKernel) -> bool:
+        return self._results(kernel, max(2, self._station.threads)) == self._expected
+
+    def _seconds(self, kernel: LoadedKernel, scratch: Scratch, calls: int) -> float:
+        return self._station.run(kernel, scratch, Phase.STEP, self._station.threads, calls)
+
+    def _race(self, kernels: Sequence[LoadedKernel], turns: int) -> np.ndarray:
+        """Seconds by kernel, workload and turn. Kernels take turns, so that noise falls on all alike."""
+        seconds = np.empty((len(kernels), len(self._work), turns))
+        for place, (scratch, calls) in enumerate(self._work):
+            self._seconds(self._default, scratch, calls)  # fills the caches
+            for turn in range(turns):
+                for k in self._random.permutation(len(kernels)):
+                    seconds[k, place, turn] = self._seconds(kernels[k], scratch, calls)
+        return seconds
+
+    def _checked(self, modules: Sequence[Module]) -> dict[int, LoadedKernel]:
+        kernels = enumerate(module.kernel(self._spec) for module in modules)
+        return {place: kernel for place, kernel in kernels if self._is_right(kernel)}
+
+    def measure(self, modules: Sequence[Module], turns: int = TRIAL_TURNS) -> list[dict[str, Any]]:
+        """For each candidate, its `seconds` and its `cost` as a share of the default's, or an `error`."""
+        right = self._checked(modules)
+        # The default runs twice, since an error in its time would touch the whole round.
+        seconds = self._race([self._default, self._default, *right.values()], turns)
+        usual = seconds[:2].mean(axis=0)
+        results: list[dict[str, Any]] = [{"error": WRONG} for _ in modules]
+        for place, own in zip(right, seconds[2:], strict=True):
+            cost = _blend(np.median(own / usual, axis=1))  # turn by turn: a machine's speed drifts
+            results[place] = {"cost": _rounded(cost), "seconds": _by_workload(own)}
+        return results
+
+    def retime(self, finalists: Sequence[Module]) -> tuple[int, dict[str, Any]]:
+        """The place of the best finalist, and how it fares against the default in fresh timings."""
+        costs = [result.get("cost", math.inf) for result in self.measure(finalists, 2 * TRIAL_TURNS)]
+        best = int(np.argmin(costs))
+        if costs[best] == math.inf:
+            raise BuildError(f"no finalist for {self._spec.name} gives the unscheduled kernel's results")
+        kernels = [self._default, finalists[best].kernel(self._spec)]
+        return best, verdict(*self._race(kernels, FINAL_TURNS))
+
+
+def _blend(ratios: np.ndarray) -> Any:
+    """The weighted geometric mean over the workloads, which are the first axis."""
+    return np.exp(np.average(np.log(ratios), axis=0, weights=list(SHARES.values())))
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.4g}")
+
+
+def _by_workload(seconds: np.ndarray) -> dict[str, float]:
+    return dict(zip(SHARES, map(_rounded, np.median(seconds, axis=1)), strict=True))
+
+
+def verdict(default: np.ndarray, candidate: np.ndarray) -> dict[str, Any]:
+    """From seconds by workload and turn. By chance, a kernel wins two thirds of 49 turns one time in 100."""
+    speedups = _blend(default / candidate)
+    low, middle, high = np.percentile(speedups, [25, 50, 75], method="nearest")
+    large = np.median(default[0] / candidate[0])
+    return {
+        # Large models spend their time on the large workload, so no gain elsewhere may cost them much.
+        "kept": bool(np.mean(speedups > 1) >= 2 / 3 and middle > 1.01 and large > 0.98),
+        "speedup": _rounded(middle),
+        "quartiles": [_rounded(low), _rounded(high)],
+        "seconds": _by_workload(candidate),
+        "default_seconds": _by_workload(default),
+    }
+
+
+def fastest(results: Sequence[dict[str, Any]]) -> list[int]:
+    """The places of the few results that are worth re-timing."""
+    timed = [place for place, result in enumerate(results) if "cost" in result]
+    return sorted(timed, key=lambda place: results[place]["cost"])[:4]
+
+
+def time_round(
+    folder: Path, output: Path | None = None, threads: int | None = None, progress: Progress = lambda *_: None
+) -> Path:
+    """Time a round that `tvmopt tune --export` wrote, and return the file to import.
+
+    Its modules are the default, the unscheduled build, and then a candidate for each kernel.
+    """
+    bundle = Bundle(folder)
+    modules = contents.modules(bundle)
+    if not all(x["source"].startswith(ROUND) for x in modules[0].schedules.values()):
+        raise FormatError(f"{bundle.folder} is not a tuning round; make one with tvmopt tune --export")
+    station, path = Station(modules[0].requires, threads), output or bundle.folder / TIMES
+    path = path / TIMES if path.is_dir() else path
+    with replacing(path) as temporary, temporary.open("w") as file:  # so that a bad path wastes no timing
+        kernels = {spec.name: _timed(station, spec, modules, progress) for spec in modules[0].layouts}
+        header = {"kind": TIMES_KIND, "format": TIMES_FORMAT, "target": modules[0].target}
+        print(json.dumps({**header, "hardware": station.hardware, "kernels": kernels}), file=file)
+    return path
+
+
+def _timed(station: Station, spec: Spec, modules: Sequence[Module], progress: Progress) -> dict[str, Any]:
+    default, unscheduled, *candidates = (module for module in modules if spec in module.layouts)
+    knobs = [module.schedules[spec]["knobs"] for module in candidates]
+    progress(spec.name, 0, len(candidates))
+    rig = Rig(station, spec, default, unscheduled)
+    trials = [{"knobs": k, **result} for k, result in zip(knobs, rig.measure(candidates), strict=True)]
+    if not (finalists := fastest(trials)):
+        raise BuildError(f"no candidate for {spec.name} was measured: {WRONG}")
+    best, outcome = rig.retime([candidates[place] for place in finalists])
+    progress(spec.name, len(candidates), len(candidates))
+    return {
+        "digest": default.schedules[spec]["source"].removeprefix(ROUND),
+        "trials": trials,
+        "winner": {"knobs": knobs[finalists[best]], **outcome},
+    }

@@ -17,9 +17,9 @@ import tvm_ffi
 
 from tvmopt.builder import cache
 from tvmopt.compiler.cuda import nvcc
+from tvmopt.runtime import devices
 from tvmopt.runtime.arrays import dlpack
 from tvmopt.runtime.arrays.views import CUDA, View, view_of
-from tvmopt.runtime.devices import base as devices
 from tvmopt.runtime.devices.cuda import driver, streams
 
 HERE = Path(__file__).parent

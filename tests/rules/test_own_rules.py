@@ -10,6 +10,7 @@ import pytest
 import tvmopt
 from tests import reference
 from tests.harness import STORAGES, WITHOUT_TORCH, Checked, normal, python, refused, state_of
+from tests.rules.probing import amount
 from tvmopt import RuleError, rules
 from tvmopt.builder.variants import Variants
 from tvmopt.rules import Hyper, Scalar, State, Switch, rule
@@ -36,14 +37,6 @@ def my_rms_in_float64(w, g, s, h, t):
 def path(tmp_path):
     (tmp_path / "my rules.py").write_text(SOURCE)
     return tmp_path / "my rules.py"
-
-
-def amount(own_rule, grad=1.0, **options):
-    """What one step from zero subtracts."""
-    grad = np.atleast_1d(np.asarray(grad, np.float32))
-    weight = np.zeros_like(grad)
-    tvmopt.create(own_rule, [weight], **options).step([grad])
-    return -weight
 
 
 @pytest.mark.parametrize("storage", ["float32", "stochastic-8bit"])

@@ -192,8 +192,10 @@ class Code:
 
         The name is a local buffer, which LLVM turns into a register. A tirx.Bind would be read by TVM's
         analyser, which takes exponential time on chains of selects and raises on vectors of bools.
+        A comparison stays unnamed, since naming it changes the instructions that LLVM selects.
+        Only joined conditions can grow, and code generation walks them as a tree.
         """
-        if dtype == "bool":
+        if dtype == "bool" and not isinstance(expr, tirx.And | tirx.Or):
             return Value(self, expr, dtype, lanes)
         register = self.local(_typed(dtype, lanes), 1).buffer
         self.add(tirx.BufferStore(register, expr, [0]))

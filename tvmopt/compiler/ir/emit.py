@@ -195,8 +195,10 @@ class Code:
         A comparison stays unnamed, since naming it changes the instructions that LLVM selects.
         Only joined conditions can grow, and code generation walks them as a tree.
         """
-        if dtype == "bool" and not isinstance(expr, tirx.And | tirx.Or):
-            return Value(self, expr, dtype, lanes)
+        if dtype == "bool":
+            condition = Value(self, expr, dtype, lanes)
+            # As an integer, since a buffer of bool vectors is miscompiled: its loads give poison.
+            return condition.to("int32").equals(1) if isinstance(expr, tirx.And | tirx.Or) else condition
         register = self.local(_typed(dtype, lanes), 1).buffer
         self.add(tirx.BufferStore(register, expr, [0]))
         return Value(self, tirx.BufferLoad(register, [0]), dtype, lanes)

@@ -13,12 +13,12 @@ import numpy as np
 from ..abi.job import GateWord, Phase
 from ..abi.signature import Hyper, Signature, parse_flag
 from ..arrays.overlap import Access, check_disjoint
-from ..arrays.views import CPU, DeviceId, View
+from ..arrays.views import DeviceId, View
 from ..devices import device_for
 from ..devices.base import Buffer
 from ..state.parameter import Parameter
 from . import settings
-from .batches import Batch, batched
+from .batches import Batch
 from .plan import Plan
 from .tasks import Task, checked
 
@@ -92,10 +92,7 @@ class Engine:
         plan, loose = self._plan(objects, values)
         if self._skips:
             return False
-        batches = [*plan.batches, *batched(loose)] if plan and loose else plan.batches if plan else []
-        if len(batches) > 1:
-            # GPUs first: they then work while the CPU does, and refuse a step before it has written.
-            batches = sorted(batches, key=lambda batch: batch.device_id == CPU)
+        batches = plan.batches(loose) if plan else []
         for batch in batches:
             batch.set_values(values)
         if self._on_gpu:

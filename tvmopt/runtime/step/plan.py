@@ -9,7 +9,7 @@ import numpy as np
 
 from ..abi.job import Column
 from ..arrays.overlap import merged_spans, touches
-from ..arrays.views import is_torch
+from ..arrays.views import CPU, is_torch
 from ..state.parameter import Parameter
 from .batches import Batch, batched
 from .binding import Binding, is_native
@@ -27,6 +27,11 @@ def _remembered(task: Task) -> Task:
     grad = task.grad.owner
     empty = np.empty(0, grad.dtype) if isinstance(grad, np.ndarray) else grad.new_empty(0)
     return replace(task, grad=replace(task.grad, address=_NOWHERE, owner=empty))
+
+
+def _gpus_first(batches: list[Batch]) -> list[Batch]:
+    """They then work while the CPU does, and refuse a step before it has written."""
+    return sorted(batches, key=lambda batch: batch.device_id == CPU)
 
 
 class Plan:
@@ -54,7 +59,7 @@ class Plan:
         resting = earlier._resting_tasks(self, tasks, objects) if earlier else []
         steady = dict(sorted((steady | {task.index: task for task in resting}).items()))
         self._tasks = [] if self._results else [_remembered(task) for task in steady.values()]
-        self._batches = batched(steady.values())
+        self._batches = _gpus_first(batched(steady.values()))
         self._spans = merged_spans(view for task in (*tasks, *resting) for view in task.written)
         self._binding = self._bound(steady, len(objects))
         self._binding.seal(tasks[0].kernel.library, self._spans)
@@ -95,13 +100,13 @@ class Plan:
         ignored = [*self._resting, *(count + index for index in self._resting)]
         return bool(ignored) and self._binding.matches_without(objects, ignored)
 
-    @property
-    def batches(self) -> list[Batch]:
+    def batches(self, loose: Sequence[Task]) -> list[Batch]:
         """Those of the step last matched, ordered as in a new plan, since norms add up in this order."""
-        if not self._resting:
-            return self._batches
-        narrowed = (batch.without(self._resting) for batch in self._batches)
-        return sorted(filter(None, narrowed), key=lambda batch: batch.indices[0])
+        steady = self._batches
+        if self._resting:
+            narrowed = (batch.without(self._resting) for batch in steady)
+            steady = sorted(filter(None, narrowed), key=lambda batch: batch.indices[0])
+        return _gpus_first([*steady, *batched(loose)]) if loose or self._resting else steady
 
     def accepts(self, loose: Sequence[Task], objects: tuple[Any, ...]) -> bool:
         """Whether these tasks are still loose, and overlap nothing."""

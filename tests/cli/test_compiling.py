@@ -1,6 +1,8 @@
 """build and tune."""
 
+import itertools
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from tests.deploy import tools
 from tvmopt.builder import deployment
 from tvmopt.compiler import targets
 from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.bundles import remedy
 from tvmopt.runtime.tools import rounds
 
 
@@ -103,6 +106,15 @@ def test_the_remedy_builds_what_was_missing_and_what_was_there(
     report = cli.json(*shlex.split(str(missing.value).partition("run: tvmopt ")[2]))
     assert {kernel, "sgd_f32"} <= set(report["kernels"]) and report["folder"] == str(several_targets)
     assert [x.requires for x in builds[0][1]] == [targets.find(x).requires for x in ("host", "llvm")]
+
+
+def test_the_remedy_names_every_target_so_that_a_build_finds_it():
+    spellings = [*targets.PRESETS, *targets.gpu.PRESETS, "sm_90-fast-math", "llvm -mcpu=znver3"]
+    built = list(map(targets.find, spellings))
+    modules = [{"target": target.name, "tvm_target": target.config} for target in built]
+    words = shlex.split(remedy.command(Path("out"), {"rules": [], "modules": modules}, "sgd", []))
+    named = [targets.find(word) for flag, word in itertools.pairwise(words) if flag == "--target"]
+    assert named == built
 
 
 def test_the_remedy_covers_gradients(cli, builds, tmp_path):

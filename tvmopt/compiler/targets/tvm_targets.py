@@ -48,7 +48,7 @@ def from_tvm(given: Any) -> presets.Target:
     # The model still guides LLVM's scheduling, but no instruction is used that a loader can't check for.
     features = tuple(name for name, feature in FEATURES[arch].items() if feature.llvm in offered)
     checked = presets.baseline_with(arch, features)
-    unchecked = sorted(offered - llvm_features(checked))
+    unchecked = sorted((offered | llvm_features(asked)) - llvm_features(checked))
     asked["mattr"] = [*(f"-{name}" for name in unchecked), *checked["mattr"]]
     digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:6]
     return presets.cpu_target(f"{asked.get('mcpu', arch)}-{digest}", asked, Requirements(arch, features))

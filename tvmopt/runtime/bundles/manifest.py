@@ -29,7 +29,10 @@ def encode(content: Mapping[str, Any]) -> bytes:
 
 @contextmanager
 def locked(folder: Path, writing: bool = False) -> Iterator[None]:
-    """Keeps a build from removing the files that a reader, or another build, is about to use."""
+    """Keeps a build from removing the files that a reader, or another build, is about to use.
+
+    It locks the folder itself, since a lock file can't be made in a read-only one.
+    """
     import fcntl  # late, so that other systems get as far as the message that Linux is needed
 
     with reported("open the bundle", folder):

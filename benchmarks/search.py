@@ -48,7 +48,7 @@ def bench(spec: Spec, threads: int | None) -> Iterator[tuple[Task, Builder, sess
 
 def against_default(spec: Spec, logs: Path | None, threads: int | None) -> list[str]:
     with bench(spec, threads) as (task, builder, runner):
-        schedule = schedule_for(task.kernel.rule, spec, task.target, logs)
+        schedule = schedule_for(spec, task.target, logs)
         _, found = runner.retime([builder.module(schedule.knobs)])
     low, high = found["quartiles"]
     parts = [found["default_seconds"][name] / found["seconds"][name] for name in ("large", "small")]

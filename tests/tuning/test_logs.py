@@ -14,7 +14,6 @@ from tvmopt.builder import logs
 from tvmopt.builder.log import Log
 from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
-from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.tuning.session import LocalRunner
 
@@ -25,47 +24,46 @@ BF16 = {"dtype": "bfloat16", "grad_dtype": "bfloat16", "weights": "split"}
 
 
 def write(folder, spec=ADAMW, kept=True, **knobs):
-    states = logs.state_count(registry.find(spec.rule), spec)
     winner = {"knobs": knobs, "kept": kept, "speedup": 1.1}
     trials = [{"knobs": knobs, "cost": 0.9}]
-    log = Log(HOST.name, spec, states, "0", asdict(SPACE.default), ["none"], winner, trials=trials)
+    log = Log(HOST.name, spec, 2, "0", asdict(SPACE.default), ["none"], winner, trials=trials)
     log.write(path := logs.log_path(folder, HOST, spec))
     return path
 
 
 def chosen(spec=ADAMW, folder=None, target=HOST):
-    return logs.schedule_for(registry.find(spec.rule), spec, target, folder)
+    return logs.schedule_for(spec, target, folder)
 
 
-def test_folders_come_in_order_and_an_own_log_comes_before_a_near_one(tmp_path):
-    assert chosen(folder=tmp_path) == logs.Schedule(SPACE.default, "default")
+def test_folders_come_in_order_and_an_own_log_comes_before_a_twins(tmp_path):
+    mixed = Spec("adamw", **{**BF16, "grad_dtype": "float32"})
+    assert chosen(mixed, tmp_path) == logs.Schedule(SPACE.default, "default")
     for folder, spec, prefetch, source in [
-        (tmp_path, Spec("adam"), 128, "nearest: adam_f32 (user's log)"),
-        (logs.SHIPPED, ADAMW, 512, "tuned (shipped log)"),
-        (logs.user_folder(), ADAMW, 1024, "tuned (user's log)"),
-        (tmp_path, ADAMW, 2048, "tuned (user's log)"),
+        (tmp_path, mixed.dense, 128, "nearest: adamw_bf16_split (user's log)"),
+        (logs.SHIPPED, mixed, 512, "tuned (shipped log)"),
+        (logs.user_folder(), mixed, 1024, "tuned (user's log)"),
+        (tmp_path, mixed, 2048, "tuned (user's log)"),
     ]:
         write(folder, spec, prefetch=prefetch)
-        assert chosen(folder=tmp_path) == logs.Schedule(replace(SPACE.default, prefetch=prefetch), source)
-    assert chosen(target=targets.find("riscv64")).source == "default"
+        assert chosen(mixed, tmp_path) == logs.Schedule(replace(SPACE.default, prefetch=prefetch), source)
+    assert chosen(mixed, target=targets.find("riscv64")).source == "default"
 
 
 @pytest.mark.parametrize(
-    ("spec", "nearest"),
+    ("spec", "twin"),
     [
         (Spec("adamw", mode="out"), "adamw_f32"),
-        (Spec("adadelta"), "adamw_f32"),
-        (Spec("adagrad"), "sgd_momentum_f32"),
-        (Spec("lion", **BF16), "adamw_bf16_split"),
-        (Spec("lion", state="8bit"), "adamw_bf16_split_state_8bit"),
-        (Spec("adamw", mode="rows"), "adagrad_f32_rows"),
+        (Spec("adamw", (), "bfloat16", "float32", "split", mode="out"), "adamw_bf16_split"),
+        (Spec("adamw", (), "bfloat16", "float32", "split", mode="rows"), "adamw_bf16_split_rows"),
+        (Spec("adamw", mode="rows"), None),
+        (Spec("adamw", state="8bit"), None),
+        (Spec("adam"), None),
     ],
 )
-def test_the_nearest_kernel_has_similar_storage_and_states(tmp_path, spec, nearest):
-    narrow = [Spec("adamw", **BF16), Spec("adamw", **BF16, state="8bit")]
-    for other in [ADAMW, Spec("sgd", ("momentum",)), Spec("adagrad", mode="rows"), *narrow]:
+def test_only_a_twin_lends_its_schedule(tmp_path, spec, twin):
+    for other in [ADAMW, Spec("adamw", **BF16), Spec("adamw", **BF16, mode="rows")]:
         write(tmp_path, other)
-    assert chosen(spec, tmp_path).source == f"nearest: {nearest} (user's log)"
+    assert chosen(spec, tmp_path).source == (f"nearest: {twin} (user's log)" if twin else "default")
 
 
 def test_the_targets_own_folder_may_be_named(tmp_path):
@@ -143,10 +141,9 @@ def test_choosing_a_schedule_imports_no_compiler():
     code = """
 import sys
 from tvmopt.compiler.targets import host
-from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.builder.logs import schedule_for
-schedule_for(registry.find("radam"), Spec("radam", mode="out"), host(), None)
+schedule_for(Spec("radam", mode="out"), host(), None)
 assert not {"tvm", "xgboost"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -38,7 +38,7 @@ class OnDemand:
 
 def _current(rule: Rule, spec: Spec, device: DeviceId) -> LoadedKernel:
     target = targets.host() if device == CPU else targets.gpu.of_device(device)
-    schedule = schedule_for(rule, spec, target, None)
+    schedule = schedule_for(spec, target, None)
     name = f"{spec.name[:100]}-{fingerprint(_identity(rule, spec), target, schedule.knobs)}"
     if (name, device) not in _loaded:
         with _loading:

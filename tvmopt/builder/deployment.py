@@ -39,7 +39,7 @@ def build(
     check(wanted, targets, folder, extras)
     kernels = [describe(rule, spec) for rule, spec in wanted]
     modules = [
-        (target, [(kernel, schedule_for(kernel.rule, kernel.spec, target, logs)) for kernel in kernels])
+        (target, [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels])
         for target in targets
     ]
     files = bundle.files(modules, known_answers(kernels), single=True)

@@ -21,7 +21,7 @@ _LARGEST = 64 << 20
 class Log:
     target: str
     spec: Spec
-    states: int  # how many arrays of state the kernel keeps
+    states: int  # how many the kernel keeps; older releases, which may share the folder, need it
     digest: str  # of the kernel's mathematics
     default: dict[str, int]  # the knobs that costs are relative to
     hardware: list[str] = field(default_factory=list)

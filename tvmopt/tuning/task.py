@@ -11,7 +11,7 @@ from typing import Any
 
 from ..builder import bundle
 from ..builder.log import Log
-from ..builder.logs import Schedule, log_path, schedule_for, state_count
+from ..builder.logs import Schedule, log_path, schedule_for
 from ..builder.space import Space
 from ..compiler.front.kernel import describe
 from ..compiler.targets import Target
@@ -30,13 +30,13 @@ class Task:
         self.search = Search(self.space)
         identity = (self.kernel.trace.digest, self.kernel.layout.states)
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        self._in_use = schedule_for(rule, spec, target, folder if folder.is_dir() else None).knobs
+        self._in_use = schedule_for(spec, target, folder if folder.is_dir() else None).knobs
         self._start()
         if self.path.is_file():
             self._resume(Log.read(self.path))
 
     def _start(self) -> None:
-        states, default = state_count(self.kernel.rule, self.spec), asdict(self.space.default)
+        states, default = sum(not x.per_row for x in self.kernel.layout.states), asdict(self.space.default)
         self.log, self.resumed = Log(self.target.name, self.spec, states, self.digest, default), 0
 
     def _resume(self, old: Log) -> None:

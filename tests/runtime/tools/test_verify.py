@@ -30,7 +30,7 @@ SPECS = [PLAIN, MOMENTUM, ROWS, OUT, NEAREST, STOCHASTIC, BF16_STATE, HALF_STATE
 
 def written(folder, kernels, answers):
     host = targets.host()
-    scheduled = [(kernel, schedule_for(kernel.rule, kernel.spec, host, None)) for kernel in kernels]
+    scheduled = [(kernel, schedule_for(kernel.spec, host, None)) for kernel in kernels]
     bundle.write([(host, scheduled)], folder, answers)
     return folder
 

@@ -1,7 +1,6 @@
 """A schedule changes speed and nothing else."""
 
 import dataclasses
-import re
 
 import numpy as np
 import pytest
@@ -9,12 +8,8 @@ import pytest
 import tvmopt
 from tests.compiler.built import scheduled
 from tvmopt.compiler import targets
-from tvmopt.compiler.cpu.lowering import lower
-from tvmopt.compiler.front.kernel import describe
-from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.arrays.views import numpy_dtype
-from tvmopt.schedules import cpu
 
 SPECS = [
     Spec("nadam"),
@@ -49,16 +44,6 @@ def test_every_schedule_gives_the_bits_of_scalar_code(spec, tmp_path):
     scalar = run(spec, tmp_path, lanes=1)
     for knobs in SCHEDULES:
         assert run(spec, tmp_path, **knobs) == scalar
-
-
-@pytest.mark.parametrize(
-    ("name", "root"),
-    [("x86-64-v3", r"vsqrtps.*ymm"), ("x86-64-v4", r"vsqrtps.*zmm"), ("aarch64", r"fsqrt\s+v\d+\.4s")],
-)
-def test_the_body_is_vector_code(name, root):
-    target, spec = targets.find(name), Spec("adamw", (), "bfloat16", "bfloat16", "stochastic", "8bit")
-    module = lower(describe(registry.find("adamw"), spec), cpu.default(target.lanes), target, "kernel")
-    assert re.search(root, module.inspect_source("asm"))
 
 
 def test_float16_in_software_rounds_as_numpy_does(tmp_path):

@@ -1,7 +1,9 @@
 import os
+import random
 import shutil
 import sys
 import tempfile
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +14,33 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, metavar="N", help="run only N of the selected cases")
+    parser.addoption("--sample-seed", default="0", metavar="TEXT", help="decides which cases --sample takes")
+
+
+def pytest_report_header(config):
+    if config.option.sample is not None:
+        return f"sampled with --sample {config.option.sample} --sample-seed {config.option.sample_seed}"
+    return None
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    """The sample takes a case of each test before a second of any, so that no large grid crowds it."""
+    if config.option.sample is None:
+        return
+    drawn = [item for item in items if not any(x.args[:1] == (True,) for x in item.iter_markers("skipif"))]
+    random.Random(config.option.sample_seed).shuffle(drawn)
+    seen, turns = Counter(), {}
+    for item in drawn:
+        seen[test := item.nodeid.partition("[")[0]] += 1
+        turns[item] = seen[test]
+    chosen = set(sorted(drawn, key=turns.get)[: config.option.sample])
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 def pytest_configure(config):

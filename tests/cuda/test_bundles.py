@@ -141,6 +141,7 @@ def test_one_bundle_serves_both_devices_and_every_command(gpu, cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_verify_passes_in_every_format(gpu, cli):
     variants = ["--dtype", "f32,bf16,f16", "--state", "f32,bf16,f16,8bit", "--set", "amsgrad=false", "--rows"]
     cli("build", "adamw", *variants, "-o", "out", "--target", "cuda")

@@ -181,6 +181,7 @@ def test_no_schedule_changes_a_bit(gpu, rng, tmp_path, knobs):
 
 @needs_gpu
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements_on_hardware():
     weight = torch.ones(2**31 + 17, dtype=torch.bfloat16, device="cuda")
     tvmopt.create("sgd", [weight], lr=0.5, weights="nearest").step([torch.ones_like(weight)])

@@ -10,6 +10,7 @@ from tests.harness import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_loss_follows_torchs_for_fifty_steps(tmp_path):
     pytest.importorskip("transformers")
 

@@ -185,6 +185,7 @@ def test_a_weight_changed_between_steps_is_followed(name, edit, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_more_than_two_billion_elements():
     count = 2**31 + 17
     # Untouched pages of the gradient cost no memory.

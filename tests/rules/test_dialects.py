@@ -116,7 +116,8 @@ MODELS = {
     "Paddle `SGD(learning_rate=x)` on bfloat16": lambda w, g, s, t: float64((w - X * g).astype(bfloat16)),
 }
 PORTS = {
-    upstream: (rule.strip("`"), keywords.strip("`")) for upstream, rule, keywords in documented("Porting")
+    upstream: (rule.strip("`"), keywords.strip("`"))
+    for upstream, rule, keywords in documented("Upstream calls")
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 from tests.cuda.support import EIGHT_BIT, SAMPLE, checked, mirrored
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, bfloat16, normal, state_of
 from tests.reference import CASES
+from tests.rules import random_expressions
 from tvmopt import rules
 
 
@@ -75,6 +76,10 @@ def test_an_own_rule_with_every_function_and_both_reductions(gpu, rng):
         expected -= curved + g.mean(axis=1, keepdims=True) + 1000 / energy
     assert state_of(opt)["energy"] == pytest.approx(energy, rel=1e-6)
     np.testing.assert_allclose(weight, expected, rtol=1e-6)
+
+
+def test_random_expressions_give_numpy_s_bits(gpu):
+    random_expressions.check(0, 40, np.float32, gpu.put, gpu.get)
 
 
 def test_a_nan_stays_one_and_spares_its_block(gpu):

@@ -1,35 +1,167 @@
-"""The operations of a rule, beside Python's operators. Each builds a TE expression.
+"""The values and operations of a rule. They only record what is asked, so nothing is folded or retyped."""
 
-tvm is imported on use, so that listing rules and running cached kernels never load it.
-"""
-
+import math
 import numbers
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from ..runtime.errors import RuleError
 
-Expr = Any  # a TE expression or a Python number
+Expr = Any  # a Symbol, a Python number or a TVM expression
+
+SYMBOLIC = "a rule's values are symbolic, so use the functions of tvmopt.rules, not math, NumPy or torch"
+CONDITIONS = {"lt", "le", "eq", "ne", "and", "or", "not"}
+_KEEP_TRUTH = {"mul", "max", "min", "abs"}
 
 
-def expression(value: Expr) -> Expr:
-    """`value` with a Python number made float64, where TVM would make it float32."""
-    from tvm import ir, runtime, tirx
+class Recorder(Protocol):
+    def count(self) -> None:
+        """Called for each operation. It raises past the limit."""
 
-    if isinstance(value, numbers.Real | np.bool_):
-        return tirx.FloatImm("float64", float(value))
-    if isinstance(value, runtime.ObjectConvertible):  # what == and != give
-        value = value.asobject()
-    if not isinstance(value, ir.Expr):
+    def for_tvm(self, symbol: "Symbol") -> Any:
+        """The TE variable that stands for `symbol` in a call to one of TVM's functions."""
+
+
+recorder: ContextVar[Recorder] = ContextVar("the rule being traced")
+
+
+def _operator(function: Callable[..., Expr], mirrored: bool = False) -> Callable[..., Any]:
+    def apply(self: "Symbol", other: Any) -> Expr:
+        if not _is_operand(other):
+            return NotImplemented
+        return function(symbol(other), self) if mirrored else function(self, symbol(other))
+
+    return apply
+
+
+def _both_ways(function: Callable[..., Expr]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _operator(function), _operator(function, mirrored=True)
+
+
+class Symbol:
+    """A value that is only known at run time.
+
+    `key` is a constant's value, an input's node, a cast's dtype or a TVM expression.
+    A `truth` is always 0 or 1, as a NumPy bool is.
+    """
+
+    __slots__ = ("args", "key", "op", "truth")
+
+    def __init__(self, op: str, *args: "Symbol", key: Any = None, truth: bool = False) -> None:
+        if args and (current := recorder.get(None)):
+            current.count()
+        self.op, self.args, self.key, self.truth = op, args, key, truth
+
+    __add__, __radd__ = _both_ways(lambda a, b: call("add", a, b))
+    __sub__, __rsub__ = _both_ways(lambda a, b: call("sub", a, b))
+    __mul__, __rmul__ = _both_ways(lambda a, b: call("mul", a, b))
+    __pow__, __rpow__ = _both_ways(lambda a, b: call("pow", a, b))
+    __truediv__, __rtruediv__ = _both_ways(lambda a, b: call("div", a, _divisor(b)))
+    __divmod__, __rdivmod__ = _both_ways(lambda a, b: _divmod(a, _divisor(b)))
+    __floordiv__, __rfloordiv__ = _both_ways(lambda a, b: divmod(a, b)[0])
+    __mod__, __rmod__ = _both_ways(lambda a, b: divmod(a, b)[1])
+    __and__, __rand__ = _both_ways(lambda a, b: _logical("and", "&", a, b))
+    __or__, __ror__ = _both_ways(lambda a, b: _logical("or", "|", a, b))
+    __xor__, __rxor__ = _both_ways(lambda a, b: _logical("ne", "^", a, b))
+    __lt__, __gt__ = _both_ways(lambda a, b: call("lt", a, b))
+    __le__, __ge__ = _both_ways(lambda a, b: call("le", a, b))
+    __eq__ = equal = _operator(lambda a, b: call("eq", a, b))
+    __ne__ = _operator(lambda a, b: call("ne", a, b))
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __abs__(self) -> Expr:
+        return call("abs", self)
+
+    def __invert__(self) -> Expr:
+        return _logical("not", "~", self)
+
+    def __bool__(self) -> NoReturn:
+        raise RuleError(
+            "a Python if, and, or, max or min can't test a value that is only known at run time; "
+            "use where(), maximum() or minimum() from tvmopt.rules, or declare a Switch"
+        )
+
+    def __array_function__(self, function: Any, *arguments: Any) -> NoReturn:
+        raise RuleError(f"it calls numpy.{function.__name__}; {SYMBOLIC}")
+
+    def __tvm_ffi_object__(self) -> Any:
+        return recorder.get().for_tvm(self)
+
+    @property
+    def ty(self) -> Any:
+        return self.__tvm_ffi_object__().ty
+
+    def astype(self, dtype: Any) -> Expr:
+        """Makes a number of a condition, or the reverse. The precision is the kernel's to choose."""
+        name = str(getattr(dtype, "__name__", dtype))
+        if name == "bool":
+            return self != 0
+        if not self.truth and name not in ("float", "float32", "float64"):
+            raise RuleError(f"a cast to {name} is not available in a rule")
+        return Symbol("cast", self, key=name, truth=self.truth)
+
+
+def _is_from_tvm(value: Any) -> bool:
+    return hasattr(type(value), "expr_ty")
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, Symbol | numbers.Real | np.bool_) or _is_from_tvm(value)
+
+
+def symbol(value: Expr) -> Symbol:
+    if isinstance(value, Symbol):
+        return value
+    if _is_from_tvm(value):
+        return Symbol("tvm", key=value, truth=str(value.expr_ty()) == "bool")
+    if not _is_operand(value):
         raise RuleError(f"found a {type(value).__name__}, expected an expression or a number")
-    return value
+    return Symbol("constant", key=float(value), truth=value in (0, 1))
 
 
-def call(name: str, *args: Expr) -> Expr:
-    from tvm import tirx
+def call(op: str, *operands: Expr) -> Expr:
+    args = [symbol(operand) for operand in operands]
+    values = args[1:] if op == "select" else args if op in _KEEP_TRUTH else None
+    return Symbol(op, *args, truth=all(arg.truth for arg in values) if values else op in CONDITIONS)
 
-    return tirx.call_pure_extern("float64", name, *map(expression, args))
+
+def _logical(op: str, sign: str, *args: Symbol) -> Expr:
+    if not all(arg.truth for arg in args):
+        raise RuleError(
+            f"{sign} takes conditions and flags, not numbers; "
+            "put each comparison in brackets, as in ~(g > 0) & (w > 0)"
+        )
+    return call(op, *args)
+
+
+def _divisor(x: Symbol) -> Symbol:
+    if x.op == "constant" and x.key == 0:
+        raise RuleError("it divides by zero")
+    return x
+
+
+def _divmod(a: Symbol, b: Symbol) -> tuple[Expr, Expr]:
+    """Python's // and %. The floor of a rounded quotient won't do: 1 / 0.1 is 10, and 1 // 0.1 is 9."""
+    rest, size = abs(a), abs(b)
+    # As a multiply-add, each turn is exact, and takes a mantissa's worth of bits off the quotient.
+    for _ in range(3):
+        rest = where(abs(rest) < size, rest, rest - size * floor(rest / size))
+    rest = where(abs(rest) < size, where(rest < 0, rest + size, rest), math.nan)
+    negative = (a < 0) ^ (b < 0)
+    borrows = negative & (rest != 0)
+    times, left = (abs(a) - rest) / size, where(borrows, size - rest, rest)
+    quotient = where(negative, -times, times) - borrows
+    whole = floor(quotient) + (quotient - floor(quotient) > 0.5)
+    return where(b == 0, a / b, where(quotient == 0, 0 * (a / b), whole)), where(b < 0, -left, left)
 
 
 def sqrt(x: Expr) -> Expr:
@@ -67,7 +199,7 @@ def clip(x: Expr, low: Expr, high: Expr) -> Expr:
 
 
 def where(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    if isinstance(condition, bool):
+    if isinstance(condition, bool | np.bool_):
         return then if condition else otherwise
     return call("select", condition, then, otherwise)
 

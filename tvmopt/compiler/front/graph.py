@@ -1,10 +1,17 @@
 """A rule's expressions as a graph without repeats. A node knows what it varies along, and its stage."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import Flag
 from functools import cached_property, reduce
+from typing import Any, TypeVar
+
+from ...rules import ops
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Axes(Flag):
@@ -15,7 +22,7 @@ class Axes(Flag):
     ELEMENT = TENSORS | ROWS | COLUMNS
 
 
-CONDITIONS = {"lt", "le", "eq", "ne", "and", "or", "not"}
+CONDITIONS = ops.CONDITIONS
 # What each reduction's result varies along, and the passes that it adds. A row is summed while in cache.
 _REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0)}
 
@@ -23,7 +30,7 @@ _REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0)}
 @dataclass(frozen=True, eq=False)
 class Node:
     op: str
-    args: tuple["Node", ...]
+    args: tuple["Node", ...] = field(repr=False)
     axes: Axes
     stage: int = 0  # how many passes over the elements must end before its value is known
     key: str | float | int | None = None  # of a leaf: a constant's value, a state's name, a column
@@ -48,13 +55,16 @@ class Graph:
         return self.leaf("constant", Axes(0), float(value))
 
     def apply(self, op: str, *args: Node) -> Node:
-        if op == "div" and args[1].per_tensor and not args[0].per_tensor:
-            return self.apply("mul", args[0], self.apply("div", self.constant(1), args[1]))
+        """The node for an operation, or a cheaper one that treats NaN, infinity and -0 alike."""
+        one = self.constant(1)
+        if op in ("mul", "div") and args[1] is one:
+            return args[0]
+        if op == "mul" and args[0] is one:
+            return args[1]
+        if op == "not" and args[0].op == "not":
+            return args[0].args[0]
         if op == "pow" and args[1].op == "constant" and (power := self._cheap_power(args[0], args[1].key)):
             return power
-        return self.verbatim(op, *args)
-
-    def verbatim(self, op: str, *args: Node) -> Node:
         axes, passes = _REDUCTIONS.get(op, (reduce(Axes.__or__, (arg.axes for arg in args)), 0))
         stage = passes + max(arg.stage for arg in args)
         return self._nodes.setdefault((op, args, ""), Node(op, args, axes, stage))
@@ -65,7 +75,10 @@ class Graph:
             case 0.5:
                 return self.apply("sqrt", x)
             case -0.5:
-                return self.apply("div", self.constant(1), self.apply("sqrt", x))
+                # The roots of -0 and -inf are -0 and NaN, where the powers are those of 0 and inf.
+                below = self.apply("eq", x, self.constant(-math.inf))
+                root = self.apply("sqrt", self.apply("select", below, self.constant(math.inf), x))
+                return self.apply("div", self.constant(1), self.apply("abs", root))
             case -1.0:
                 return self.apply("div", self.constant(1), x)
             case 2.0:
@@ -75,19 +88,32 @@ class Graph:
         return None
 
 
+def resolve(
+    root: Item, steps: Callable[[Item], Generator[Item, Result, Result]], known: dict[Item, Result]
+) -> Result:
+    """Recursion of any depth, remembered in `known`. `steps` yields each item whose result it needs."""
+    stack = [] if root in known else [(root, steps(root))]
+    result: Any = None
+    while stack:
+        item, running = stack[-1]
+        try:
+            needed = running.send(result)
+        except StopIteration as done:
+            result = known[item] = done.value
+            stack.pop()
+        else:
+            result = known.get(needed)
+            if needed not in known:
+                stack.append((needed, steps(needed)))
+    return known[root]
+
+
 def walk(roots: Iterable[Node]) -> Iterator[Node]:
     """Every node under `roots` once, arguments first."""
-    seen: set[Node] = set()
-
-    def visit(node: Node) -> Iterator[Node]:
-        if node not in seen:
-            seen.add(node)
-            for arg in node.args:
-                yield from visit(arg)
-            yield node
-
+    finished: dict[Node, None] = {}
     for root in roots:
-        yield from visit(root)
+        resolve(root, lambda node: (arg for arg in node.args), finished)
+    return iter(finished)
 
 
 @dataclass(frozen=True)

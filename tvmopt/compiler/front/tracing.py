@@ -1,79 +1,23 @@
-"""Runs a rule's function on TE variables, and reads the expressions that it returns into a graph."""
+"""Runs a rule's function on symbols, and reads the ones that it returns into a graph."""
 
-import itertools
 import re
-import threading
-from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import contextmanager
-from typing import Any, NoReturn
-
-from tvm import te
-from tvm.ir._overload_prim_expr import EqualOp, NotEqualOp
-from tvm.ir.expr import ExprOperand
+import sys
+from collections.abc import Generator, Mapping, Set
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from ...rules import Rule, Scalar, State, ops
 from ...rules.contract import States
+from ...rules.ops import Symbol
 from ...rules.registry import located
 from ...runtime.errors import RuleError, unknown
-from .graph import CONDITIONS, Axes, Graph, Node, Trace, walk
+from .graph import CONDITIONS, Axes, Graph, Node, Trace, resolve, walk
 
-_NODES = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "max", "Min": "min"}
-_NODES |= {"LT": "lt", "LE": "le", "EQ": "eq", "NE": "ne", "And": "and", "Or": "or"}
-_NODES |= {"BitwiseAnd": "and", "BitwiseOr": "or"}
-_MIRRORED = {"GT": "lt", "GE": "le"}
-_CALLS = {name: name for name in ("sqrt", "exp", "log", "tanh", "floor", "pow", "max", "min", "select")}
-_CALLS |= {name: name for name in ("bounded", "tensor_sum", "row_mean")}
-_CALLS |= {"fabs": "abs", "if_then_else": "select"}
-_SYMBOLIC = "a rule's values are symbolic, so use the functions of tvmopt.rules, not math, NumPy or torch"
+if TYPE_CHECKING:
+    from .te_calls import Translation
 
-_patching = threading.RLock()
-
-
-def _no_branching(_: Any) -> NoReturn:
-    raise RuleError(
-        "a Python if, and, or, max or min can't test a value that is only known at run time; "
-        "use where(), maximum() or minimum() from tvmopt.rules, or declare a Switch"
-    )
-
-
-def _no_numpy(_: Any, function: Any, *arguments: Any) -> NoReturn:
-    raise RuleError(f"it calls numpy.{function.__name__}; {_SYMBOLIC}")
-
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "__pow__": lambda base, exponent: ops.call("pow", base, exponent),
-    "__rpow__": lambda exponent, base: ops.call("pow", base, exponent),
-    "__abs__": lambda x: ops.call("fabs", x),
-    "__pos__": lambda x: x,
-    "__neg__": lambda x: x * -1.0,
-    "__floordiv__": lambda a, b: ops.floor(a / b),
-    "__rfloordiv__": lambda b, a: ops.floor(a / b),
-    "__mod__": lambda a, b: a - b * ops.floor(a / b),
-    "__rmod__": lambda b, a: a - b * ops.floor(a / b),
-    "__bool__": _no_branching,
-    "__array_function__": _no_numpy,
-}
-
-
-def _in_this_thread(method: Callable[..., Any], original: Callable[..., Any] | None) -> Callable[..., Any]:
-    """Other threads may be using TVM meanwhile."""
-    thread = threading.get_ident()
-    return lambda *args: (original if original and threading.get_ident() != thread else method)(*args)
-
-
-@contextmanager
-def _python_operators() -> Iterator[None]:
-    """Mend TE while a rule runs. It lacks some operators, `if x == 0` is false there, and np.sum(x) is x."""
-    places = list(itertools.product((ExprOperand, EqualOp, NotEqualOp), _OPERATORS))
-    with _patching:
-        before = [(owner, name, vars(owner).get(name)) for owner, name in places]
-        for owner, name in places:
-            setattr(owner, name, _in_this_thread(_OPERATORS[name], getattr(owner, name, None)))
-        try:
-            yield
-        finally:
-            for owner, name, method in before:
-                delattr(owner, name) if method is None else setattr(owner, name, method)
+MOST_OPERATIONS = 20_000
+MOST_REDUCTIONS = 256
 
 
 class _UnknownNameError(RuleError, AttributeError):
@@ -98,79 +42,73 @@ class _Inputs:
         return name in self._values
 
 
-class _Reader:
-    """Makes the TE variables, and maps expressions over them to nodes."""
+class _Recording(ExitStack):
+    """Makes a rule's inputs, and maps symbols over them to nodes. TVM is loaded only if the rule uses it."""
 
     def __init__(self) -> None:
-        self.graph = Graph()
-        # By address. Each entry keeps its expression alive, or a later one could be given that address.
-        self._nodes: dict[int, tuple[Any, Node]] = {}
+        super().__init__()
+        self.graph, self._operations = Graph(), 0
+        self._nodes: dict[Symbol, Node] = {}
+        self._translation: Translation | None = None
 
-    def variable(self, node: Node) -> Any:
-        variable = te.var(f"x{len(self._nodes)}", "float64")
-        self._nodes[variable.__chandle__()] = variable, node
-        return variable
+    def __enter__(self) -> "_Recording":
+        if sys.modules.get("tvm"):
+            self._tvm()
+        self.callback(ops.recorder.reset, ops.recorder.set(self))
+        return self
 
-    def leaf(self, op: str, axes: Axes, key: str | int | None = None) -> Any:
-        return self.variable(self.graph.leaf(op, axes, key))
+    def _tvm(self) -> "Translation":
+        if self._translation is None:
+            from . import te_calls
 
-    def number(self, expr: Any) -> Node:
-        node = self._read(expr)
+            self.enter_context(te_calls.symbolic_operators())
+            self._translation = te_calls.Translation()
+        return self._translation
+
+    def for_tvm(self, symbol: Symbol) -> Any:
+        return self._tvm().variable(symbol)
+
+    def count(self) -> None:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise RuleError(f"it has more operations than the limit of {MOST_OPERATIONS:,}")
+
+    def leaf(self, op: str, axes: Axes, key: str | int | None = None, truth: bool = False) -> Symbol:
+        return Symbol("input", key=self.graph.leaf(op, axes, key), truth=truth)
+
+    def number(self, symbol: Symbol) -> Node:
+        return self._number(resolve(symbol, self._read, self._nodes))
+
+    def _number(self, node: Node) -> Node:
         if node.op in CONDITIONS:
             return self.graph.apply("select", node, self.graph.constant(1), self.graph.constant(0))
         return node
 
-    def _condition(self, expr: Any) -> Node:
-        node = self._read(expr)
+    def _condition(self, node: Node) -> Node:
         return node if node.op in CONDITIONS else self.graph.apply("ne", node, self.graph.constant(0))
 
-    def _read(self, expr: Any) -> Node:
-        handle = expr.__chandle__()
-        if handle not in self._nodes:
-            self._nodes[handle] = expr, self._convert(expr)
-        return self._nodes[handle][1]
-
-    def _convert(self, expr: Any) -> Node:
-        kind, apply = type(expr).__name__, self.graph.apply
-        if kind in ("FloatImm", "IntImm"):
-            return self.graph.constant(expr.value)
-        if kind == "Cast" and (str(expr.ty) in ("float32", "float64") or str(expr.value.ty) == "bool"):
-            return self.number(expr.value)
-        if kind in _MIRRORED:
-            return apply(_MIRRORED[kind], self.number(expr.b), self.number(expr.a))
-        if kind in _NODES:
-            read = self._condition if _NODES[kind] in ("and", "or") else self.number
-            return apply(_NODES[kind], read(expr.a), read(expr.b))
-        if kind in ("Not", "BitwiseNot"):
-            return apply("not", self._condition(expr.a))
-        if kind == "Select":
-            return self._call("if_then_else", [expr.condition, expr.true_value, expr.false_value])
-        if kind == "Call":
-            name, args = expr.op.name.rpartition(".")[2], list(expr.args)
-            return (
-                self._call(args[0].value, args[1:]) if name == "call_pure_extern" else self._call(name, args)
-            )
-        raise RuleError(f"the operation {kind} is not available in a rule")
-
-    def _call(self, name: str, args: list[Any]) -> Node:
-        if name == "rsqrt":
-            return self.graph.apply("div", self.graph.constant(1), self._call("sqrt", args))
-        if name == "floor" and type(args[0]).__name__ == "Div":  # times a reciprocal, 41 / 41 is below 1
-            return self.graph.apply(
-                "floor", self.graph.verbatim("div", *map(self.number, (args[0].a, args[0].b)))
-            )
-        if name == "isnan":
-            return self.graph.apply("ne", self.number(args[0]), self.number(args[0]))
-        if name not in _CALLS:
-            raise RuleError(f"the function {name} is not available in a rule")
-        first = self._condition if _CALLS[name] == "select" else self.number
-        return self.graph.apply(_CALLS[name], first(args[0]), *map(self.number, args[1:]))
+    def _read(self, symbol: Symbol) -> Generator[Symbol, Node, Node]:
+        match symbol.op:
+            case "input":
+                return symbol.key
+            case "constant":
+                return self.graph.constant(symbol.key)
+            case "tvm":
+                return (yield self._tvm().read(symbol.key))
+            case "cast":
+                return self._number((yield symbol.args[0]))
+        args = []
+        for place, arg in enumerate(symbol.args):
+            tested = symbol.op in ("and", "or", "not") or (symbol.op, place) == ("select", 0)
+            args.append((self._condition if tested else self._number)((yield arg)))
+        return self.graph.apply(symbol.op, *args)
 
 
 def trace(rule: Rule, switches: Set[str]) -> Trace:
     declared = rule.states(switches)
     try:
-        found = _run(rule, switches, declared)
+        with _Recording() as recording:
+            found = _run(rule, switches, declared, recording)
         _check_axes(found, declared)
     except Exception as error:
         filename = getattr(getattr(rule.function, "__code__", None), "co_filename", "")
@@ -181,40 +119,40 @@ def trace(rule: Rule, switches: Set[str]) -> Trace:
 def _cause(error: Exception) -> str:
     if isinstance(error, RuleError):
         return str(error)
-    if isinstance(error, RecursionError):
-        return "its expressions are nested too deeply"
     text = str(error).strip().rpartition("\n")[2]
     if text.startswith("Check failed"):
         return f"TVM refuses the expression: {text.rpartition(': ')[2]}"
-    hint = f"; {_SYMBOLIC}" if re.search(rf"\b(Var|Call|{'|'.join(_NODES)})\b", text) else ""
+    hint = f"; {ops.SYMBOLIC}" if re.search(r"\b(Symbol|Call|Max|Min|Select)\b", text) else ""
     return f"{type(error).__name__}: {text}{hint}"
 
 
-def _run(rule: Rule, switches: Set[str], declared: States) -> Trace:
-    reader = _Reader()
-    graph, signature = reader.graph, rule.signature
+def _run(rule: Rule, switches: Set[str], declared: States, recording: _Recording) -> Trace:
+    graph, signature = recording.graph, rule.signature
     hypers: dict[str, Any] = {name: name in switches for name in signature.switches}
     for name, hyper in signature.hypers.items():
         parts = tuple(
-            reader.leaf("hyper", Axes.TENSORS, signature.columns[name] + i) for i in range(hyper.size)
+            recording.leaf(
+                "hyper", Axes.TENSORS, signature.columns[name] + i, isinstance(hyper.default, bool)
+            )
+            for i in range(hyper.size)
         )
         hypers[name] = parts if isinstance(hyper.default, tuple) else parts[0]
         if hyper.switch == "given" and name not in switches:
             hypers[name] = None
-    hypers["step"], hypers["first"] = reader.leaf("step", Axes.TENSORS), reader.leaf("first", Axes.TENSORS)
+    hypers["step"] = recording.leaf("step", Axes.TENSORS)
+    hypers["first"] = recording.leaf("first", Axes.TENSORS, truth=True)
     hypers["has"] = _Inputs("switch", {name: name in switches for name in signature.structural}).__getitem__
     states = {
-        name: reader.leaf("scalar", Axes.TENSORS, name)
+        name: recording.leaf("scalar", Axes.TENSORS, name)
         if isinstance(state, Scalar)
-        else reader.leaf("state", Axes.ROW if state.per_row else Axes.ELEMENT, name)
+        else recording.leaf("state", Axes.ROW if state.per_row else Axes.ELEMENT, name)
         for name, state in declared.items()
     }
     weight = graph.leaf("weight", Axes.ELEMENT)
-    inputs = reader.variable(weight), reader.variable(_gradient(rule, graph))
-    with _python_operators():
-        result = rule.function(*inputs, _Inputs("state", states), _Inputs("hyperparameter", hypers))
+    inputs = Symbol("input", key=weight), Symbol("input", key=_gradient(rule, graph))
+    result = rule.function(*inputs, _Inputs("state", states), _Inputs("hyperparameter", hypers))
     returned, updated = _results(result, declared)
-    amount, new = reader.number(returned), {name: reader.number(expr) for name, expr in updated.items()}
+    amount, new = recording.number(returned), {name: recording.number(expr) for name, expr in updated.items()}
     amount, new_weight = _applied(graph, weight, amount)
     scalars = {name: new.pop(name) for name, state in declared.items() if isinstance(state, Scalar)}
     return Trace(amount, new_weight, new, scalars)
@@ -247,7 +185,7 @@ def _results(result: Any, declared: States) -> tuple[Any, dict[str, Any]]:
 
 def _expression(what: str, value: Any) -> Any:
     try:
-        return ops.expression(value)
+        return ops.symbol(value)
     except RuleError:
         raise RuleError(f"it returns {type(value).__name__} for {what}, expected an expression") from None
 
@@ -266,6 +204,8 @@ def _applied(graph: Graph, weight: Node, amount: Node) -> tuple[Node, Node]:
 def _check_axes(found: Trace, declared: States) -> None:
     if any(node.op == "bounded" for node in found.nodes):
         raise RuleError("bounded() may only wrap the whole amount that the rule returns")
+    if len(found.sums) + len(found.means) > MOST_REDUCTIONS:
+        raise RuleError(f"it has more sums and means than the limit of {MOST_REDUCTIONS}")
     reductions = {*found.sums, *found.means}
     if any(node in reductions for outer in reductions for node in walk(outer.args)):
         raise RuleError("tensor_sum and row_mean can't be nested")

@@ -1,10 +1,10 @@
 """Emits the code for graph nodes."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import cast
 
-from ..front.graph import Node
+from ..front.graph import Node, resolve
 from .emit import Code, Value
 
 
@@ -39,29 +39,30 @@ class Evaluation:
         self._values: dict[Node, Value] = {}
 
     def __call__(self, node: Node) -> Value:
-        if node not in self._values:
-            value = self._given(node)
-            self._values[node] = self._compute(node) if value is None else value
-        return self._values[node]
+        return resolve(node, self._compute, self._values)
 
-    def _compute(self, node: Node) -> Value:
+    def _compute(self, node: Node) -> Generator[Node, Value, Value]:
+        if (value := self._given(node)) is not None:
+            return value
         if node.op == "constant":
             return self._code.value(cast(float, node.key), self._dtype)
-        if node.op in ("add", "sub") and (fused := self._fused(node)) is not None:
+        if node.op in ("add", "sub") and (fused := (yield from self._fused(node))) is not None:
             return fused
-        args = [self(arg) for arg in node.args]
+        args = []
+        for arg in node.args:
+            args.append((yield arg))
         if node.op in _OPERATIONS:
             return _OPERATIONS[node.op](*args)
         return self._code.math("fabs" if node.op == "abs" else node.op, *args)
 
-    def _fused(self, node: Node) -> Value | None:
+    def _fused(self, node: Node) -> Generator[Node, Value, Value | None]:
         """Every product that is added becomes a multiply-add here.
 
         LLVM would otherwise choose which to fuse, and might choose differently under another schedule.
         """
         for side, product in enumerate(node.args):
             if product.op == "mul" and self._given(product) is None:
-                (a, b), other = map(self, product.args), self(node.args[1 - side])
+                other, a, b = (yield node.args[1 - side]), (yield product.args[0]), (yield product.args[1])
                 if node.op == "sub":
                     a, other = (a * -1.0, other) if side else (a, other * -1.0)
                 return self._code.math("fmuladd", a, b, other)

@@ -35,6 +35,14 @@ _TREES = XGBConfig(max_depth=3, gamma=1e-5, eta=0.2, nthread=1)
 Trials = Sequence[Mapping[str, Any]]
 
 
+def tune_context(module: Any, target: Any, generator: Any, strategy: Any, seed: int) -> Any:
+    """Not TuneContext(...), which spends most of a minute importing tensor intrinsics that go unused."""
+    log = get_logging_func(logging.getLogger(ms.__name__))
+    context = _ffi_api.TuneContext(module, target, generator, strategy, "main", 1, seed, log)
+    _ffi_api.TuneContextInitialize(context)
+    return context
+
+
 def _samples(trace: Any) -> list[Any]:
     return [inst for inst in trace.insts if inst.kind.name == "SampleCategorical"]
 
@@ -174,8 +182,4 @@ class Search:
         strategy = ms.search_strategy.EvolutionarySearch(
             population_size=_POPULATION, init_min_unmeasured=1, genetic_num_iters=3, eps_greedy=0
         )
-        # Not TuneContext(...), which spends most of a minute importing tensor intrinsics that go unused.
-        seed, log = chance.randrange(1, 1 << 30), get_logging_func(logging.getLogger(ms.__name__))
-        context = _ffi_api.TuneContext(self._module, None, generator, strategy, "knobs", 1, seed, log)
-        _ffi_api.TuneContextInitialize(context)
-        return context
+        return tune_context(self._module, None, generator, strategy, chance.randrange(1, 1 << 30))

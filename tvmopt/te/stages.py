@@ -1,0 +1,143 @@
+"""Turns a graph into `te.compute` stages. A value gets a stage where it varies along less than its user."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from tvm import te, tirx
+
+from ..compiler.front.graph import CONDITIONS, Axes, Node, walk
+from . import expressions
+from .expressions import Expr
+
+Tensor = Any
+Index = Mapping[int, Expr]  # by the weight's dimension
+
+_IS_MEAN = {"tensor_sum": False, "row_mean": True}
+# TVM walks an expression as a tree, so sharing costs exponential time. A value this large gets a stage too.
+_LARGEST_TREE = 2000
+
+
+def _axis(dimension: int) -> Axes:
+    return Axes.COLUMNS if dimension else Axes.ROWS
+
+
+def _dimensions(axes: Axes, rank: int) -> list[int]:
+    """The dimensions of the weight that a value varies along."""
+    return [place for place in range(rank) if _axis(place) in axes]
+
+
+def shape_of(axes: Axes, weight: Sequence[int]) -> tuple[int, ...]:
+    return (1,) if axes in Axes.TENSORS else tuple(weight[place] for place in _dimensions(axes, len(weight)))
+
+
+def _at(tensor: Tensor, axes: Axes, index: Index) -> Expr:
+    if axes in Axes.TENSORS:
+        return tensor(*[0] * len(tensor.shape))
+    return tensor(*(index[place] for place in sorted(index) if _axis(place) in axes))
+
+
+class Stages:
+    """`inputs` has a tensor for each kind of leaf, and `states` one for each state's name."""
+
+    def __init__(
+        self, inputs: Mapping[str, Tensor], states: Mapping[str, Tensor], roots: Sequence[Node]
+    ) -> None:
+        self._inputs, self._states = inputs, states
+        self._shape = list(inputs["weight"].shape)
+        self._dtype = "float64" if str(inputs["weight"].dtype) == "float64" else "float32"
+        self._made: dict[tuple[Node, str], Tensor] = {}
+        self._names: Counter[str] = Counter()
+        self._sizes: dict[Node, int] = {}
+        for node in walk(roots):
+            inlined = [arg for arg in node.args if not self._has_stage(arg, node.axes)]
+            copies = 2 if node.op in ("max", "min", "select") else 1
+            self._sizes[node] = 1 + copies * sum(self._sizes[arg] for arg in inlined)
+        self.reduce = any(node.op in _IS_MEAN for node in self._sizes)
+
+    def results(self, name: str, axes: Axes, pairs: Sequence[tuple[Node, Tensor]]) -> list[Tensor]:
+        """One stage with each node's value, in the shape and dtype of the tensor beside it."""
+
+        def body(index: Index) -> list[Expr]:
+            value = self._evaluation(axes, index)
+            return [expressions.cast(value(node), str(like.dtype)) for node, like in pairs]
+
+        made = self._compute(name, axes, body, pairs[0][1].shape)
+        return list(made) if len(pairs) > 1 else [made]
+
+    def _compute(self, name: str, axes: Axes, body: Callable[[Index], Any], shape: Any = None) -> Any:
+        places = _dimensions(axes, len(self._shape))
+        shape = shape_of(axes, self._shape) if shape is None else shape
+        return te.compute(shape, lambda *index: body(dict(zip(places, index, strict=False))), name=name)
+
+    def _has_stage(self, node: Node, within: Axes) -> bool:
+        narrower = node.axes != within and within not in Axes.TENSORS
+        return bool(node.args) and (narrower or self._sizes[node] > _LARGEST_TREE)
+
+    def _evaluation(self, axes: Axes, index: Index, root: Node | None = None) -> Callable[[Node], Expr]:
+        """Gives nodes' values at `index`, in a stage that varies along `axes` and may be that of `root`."""
+        dtype = "float64" if axes in Axes.TENSORS else self._dtype
+        known: dict[Node, Expr] = {}
+
+        def value(node: Node) -> Expr:
+            if node not in known:
+                known[node] = find(node)
+            return known[node]
+
+        def find(node: Node) -> Expr:
+            if not node.args:
+                return self._leaf(node, index, dtype)
+            if node is not root and self._has_stage(node, axes):
+                stored = _at(self._stage(node, dtype), node.axes, index)
+                return expressions.as_condition(stored) if node.op in CONDITIONS else stored
+            if node.op in _IS_MEAN:
+                return expressions.cast(self._reduced(node, index), dtype)
+            return expressions.apply(node.op, *map(value, node.args))
+
+        return value
+
+    def _leaf(self, node: Node, index: Index, dtype: str) -> Expr:
+        match node.op:
+            case "constant":
+                return expressions.constant(cast(float, node.key), dtype)
+            case "scale":
+                return expressions.constant(1, dtype)
+            case "first":
+                step = _at(self._inputs["step"], node.axes, index)
+                return expressions.as_number(tirx.EQ(step, expressions.constant(1, "float64")), dtype)
+            case "hyper":
+                return expressions.cast(self._inputs["hyper"](node.key), dtype)
+        tensor = self._inputs[node.op] if node.key is None else self._states[str(node.key)]
+        return expressions.cast(_at(tensor, node.axes, index), dtype)
+
+    def _stage(self, node: Node, dtype: str) -> Tensor:
+        def body(index: Index) -> Expr:
+            value = self._evaluation(node.axes, index, node)(node)
+            return (expressions.as_number if node.op in CONDITIONS else expressions.cast)(value, dtype)
+
+        if (node, dtype) not in self._made:
+            name = self._name("coefficient" if node.per_tensor else "term")
+            self._made[node, dtype] = self._compute(name, node.axes, body)
+        return self._made[node, dtype]
+
+    def _reduced(self, node: Node, index: Index) -> Expr:
+        """Added up in float64, so that the order which a schedule picks hardly matters."""
+        kept = _dimensions(node.axes, len(self._shape))
+        sizes = {place: size for place, size in enumerate(self._shape) if place not in kept}
+
+        def body(outer: Index) -> Expr:
+            inner = {place: te.reduce_axis((0, size), f"k{place}") for place, size in sizes.items()}
+            value = self._evaluation(Axes.ELEMENT, {**outer, **{p: k.var for p, k in inner.items()}})
+            term = expressions.cast(value(node.args[0]), "float64")
+            return te.sum(term, axis=list(inner.values())) if inner else term
+
+        if (node, "sum") not in self._made:
+            self._made[node, "sum"] = self._compute(self._name(node.op), node.axes, body)
+        total = _at(self._made[node, "sum"], node.axes, index)
+        count = math.prod(map(int, sizes.values()))
+        return tirx.Div(total, expressions.constant(count or 1, "float64")) if _IS_MEAN[node.op] else total
+
+    def _name(self, kind: str) -> str:
+        self._names[kind] += 1
+        return f"{kind}_{self._names[kind]}"

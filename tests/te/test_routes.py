@@ -86,5 +86,5 @@ def test_fused_in_relax(rule, options):
     inputs = [weight, weight, *states.values(), tvmopt.te.hyper(rule, **options), np.ones(1)]
     mod, call = routes.fused_in_relax(rule, inputs, tvmopt.te.switches(rule, **options), list(states))
     kernels = [function for function in mod.functions.values() if isinstance(function, tvm.tirx.PrimFunc)]
-    assert len(kernels) == 1 + ("T.axis.reduce" in mod.script())  # Relax fuses nothing into these reductions
+    assert len(kernels) == 1 + any("tensor_sum" in x.script() or "row_mean" in x.script() for x in kernels)
     routes.check_steps(call, rule, options, SHAPE)

@@ -111,6 +111,17 @@ def _adapter() -> Iterator[Case]:
     yield case("torch/forward-backward", NETWORK, [Rival("torch fused")], timed="passes")
 
 
+def against_definition(rule: str, size: int, **hypers: Any) -> Case:
+    """The kernel against the rule's compute definition under stock MetaSchedule, for `measure`."""
+    return Case(f"te/{rule}-{size}", partial(Dense, [(size,)]), [Rival("MetaSchedule")], rule, hypers)
+
+
+def _definitions() -> Iterator[Case]:
+    for rule, hypers in ("sgd", {"momentum": 0.9}), ("adamw", {}), ("lamb", {}):
+        yield replace(against_definition(rule, 2**25, lr=1e-3, **hypers), name=f"te/{rule}")
+    yield replace(against_definition("adamw", 2**16, lr=1e-3), name="te/adamw-small")
+
+
 def _scaling() -> Iterator[Case]:
     def tenfold(name: str, source: Source, base: Source, **options: Any) -> Case:
         return Case(f"scale/{name}", source, [Rival("tvmopt", 1 / 1.2, source=base)], **options)
@@ -131,9 +142,10 @@ TITLES = {
     "list": "AdamW on lists: GPT-2 small's shapes, and 500 tensors of 1,024",
     "rows": "Rows: 4,096 random rows of a 2^20 × 64 table, merging included",
     "torch": "AdamW through tvmopt.torch",
+    "te": "Compute definitions under stock MetaSchedule, 64 trials: float32, 2^25 elements (small: 2^16)",
     "scale": "AdamW at ten times the size: 10 × 2^25 elements, and 50,000 tensors of 1,024",
 }
 
 
 def all_cases() -> list[Case]:
-    return [*_rules(), *_narrow(), *_lists(), *_rows(), *_adapter(), *_scaling()]
+    return [*_rules(), *_narrow(), *_lists(), *_rows(), *_adapter(), *_definitions(), *_scaling()]

@@ -110,6 +110,17 @@ def optax_jit(params: Params, rule: str, lr: float, **options: Any) -> Stepper:
     return Stepper(step, lambda: [torch.from_dlpack(weight).clone() for weight in weights], own_threads=True)
 
 
+def stock_metaschedule(params: Params, rule: str, **options: Any) -> Stepper:
+    from benchmarks.metaschedule import Optimizer
+
+    (param,) = params
+    assert param.grad is not None
+    optimizer = Optimizer(
+        rule, param.detach().numpy(), param.grad.numpy(), torch.get_num_threads(), **options
+    )
+    return Stepper(optimizer.step, lambda: [torch.from_numpy(optimizer.weight)], own_threads=True)
+
+
 CONTESTANTS: dict[str, Callable[..., Stepper]] = {
     "tvmopt": ours,
     "tvmopt.torch": adapter,
@@ -119,6 +130,7 @@ CONTESTANTS: dict[str, Callable[..., Stepper]] = {
     "torch.compile per tensor": torch_compiled_per_tensor,
     "DeepSpeed": deepspeed,
     "optax": optax_jit,
+    "MetaSchedule": stock_metaschedule,
     "bitsandbytes 8-bit": partial(adamw_class, "bitsandbytes.optim", "AdamW8bit"),
     "torchao": partial(adamw_class, "torchao.optim", "_AdamW", bf16_stochastic_round=True),
     "torchao 8-bit": partial(adamw_class, "torchao.optim", "AdamW8bit", bf16_stochastic_round=True),

@@ -8,10 +8,11 @@ from .. import __version__
 from ..runtime.commands import output
 from ..runtime.commands.bundles import add_commands
 from ..runtime.commands.program import new_app, start
-from . import compiling, listing
+from . import compiling, listing, showing
 
 app = new_app("Compile, tune and check fused optimizer steps.")
 app.command("list")(listing.list_rules)
+app.command()(showing.show)
 app.command()(compiling.tune)
 app.command()(compiling.build)
 add_commands(app, compiling.on_demand)

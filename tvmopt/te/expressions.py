@@ -72,7 +72,12 @@ def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr
     return lambda a, b: select(tirx.Or(beats(b, a), is_nan(b)), b, a)
 
 
-OPERATIONS: dict[str, Callable[..., Expr]] = {
+def _tanh(x: Expr) -> Expr:
+    """C's. TVM makes its own of exp, and loses the digits of small results."""
+    return tirx.call_pure_extern(str(x.ty), "tanhf" if str(x.ty) == "float32" else "tanh", x)
+
+
+_OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
@@ -85,6 +90,7 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "or": tirx.Or,
     "not": _not,
     "select": select,
+    "tanh": _tanh,
     "max": _extreme(tirx.GT),
     "min": _extreme(tirx.LT),
 }
@@ -92,4 +98,4 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
 
 def apply(op: str, *args: Expr) -> Expr:
     """Any other operation is TVM's function of that name."""
-    return (OPERATIONS.get(op) or getattr(tirx, op))(*args)
+    return (_OPERATIONS.get(op) or getattr(tirx, op))(*args)

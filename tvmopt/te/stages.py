@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, cast
 
 from tvm import te, tirx
 
-from ..compiler.front.graph import CONDITIONS, Axes, Node, walk
+from ..compiler.front.graph import CONDITIONS, Axes, Node, resolve, walk
 from . import expressions
 from .expressions import Expr
 
@@ -16,7 +16,7 @@ Index = Mapping[int, Expr]  # by the weight's dimension
 
 _IS_MEAN = {"tensor_sum": False, "row_mean": True}
 # TVM walks an expression as a tree, so sharing costs exponential time. A value this large gets a stage too.
-_LARGEST_TREE = 2000
+_LARGEST_TREE = 500
 
 
 def _axis(dimension: int) -> Axes:
@@ -54,6 +54,8 @@ class Stages:
             inlined = [arg for arg in node.args if not self._has_stage(arg, node.axes)]
             copies = 2 if node.op in ("max", "min", "select") else 1
             self._sizes[node] = 1 + copies * sum(self._sizes[arg] for arg in inlined)
+            if self._sizes[node] > _LARGEST_TREE:  # made now, arguments first, lest a long chain recurse
+                self._stage(node, "float64" if node.per_tensor else self._dtype)
         self.reduce = any(node.op in _IS_MEAN for node in self._sizes)
 
     def results(self, name: str, axes: Axes, pairs: Sequence[tuple[Node, Tensor]]) -> list[Tensor]:
@@ -80,12 +82,7 @@ class Stages:
         dtype = "float64" if axes in Axes.TENSORS else self._dtype
         known: dict[Node, Expr] = {}
 
-        def value(node: Node) -> Expr:
-            if node not in known:
-                known[node] = find(node)
-            return known[node]
-
-        def find(node: Node) -> Expr:
+        def find(node: Node) -> Generator[Node, Expr, Expr]:
             if not node.args:
                 return self._leaf(node, index, dtype)
             if node is not root and self._has_stage(node, axes):
@@ -93,9 +90,12 @@ class Stages:
                 return expressions.as_condition(stored) if node.op in CONDITIONS else stored
             if node.op in _IS_MEAN:
                 return expressions.cast(self._reduced(node, index), dtype)
-            return expressions.apply(node.op, *map(value, node.args))
+            args = []
+            for arg in node.args:
+                args.append((yield arg))
+            return expressions.apply(node.op, *args)
 
-        return value
+        return lambda node: resolve(node, find, known)
 
     def _leaf(self, node: Node, index: Index, dtype: str) -> Expr:
         match node.op:

@@ -142,7 +142,7 @@ TITLES = {
     "list": "AdamW on lists: GPT-2 small's shapes, and 500 tensors of 1,024",
     "rows": "Rows: 4,096 random rows of a 2^20 × 64 table, merging included",
     "torch": "AdamW through tvmopt.torch",
-    "te": "Compute definitions under stock MetaSchedule, 64 trials: float32, 2^25 elements (small: 2^16)",
+    "te": "Compute definitions under stock MetaSchedule, up to 64 trials: float32, 2^25 elements or 2^16",
     "scale": "AdamW at ten times the size: 10 × 2^25 elements, and 50,000 tensors of 1,024",
 }
 

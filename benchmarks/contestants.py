@@ -118,6 +118,7 @@ def stock_metaschedule(params: Params, rule: str, **options: Any) -> Stepper:
     optimizer = Optimizer(
         rule, param.detach().numpy(), param.grad.numpy(), torch.get_num_threads(), **options
     )
+    print(f"MetaSchedule measured {optimizer.measured} schedules of {rule}")
     return Stepper(optimizer.step, lambda: [torch.from_numpy(optimizer.weight)], own_threads=True)
 
 

@@ -1,10 +1,13 @@
 """The CPU design space. No choice here changes a result."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Knobs:
+    run_time: ClassVar = ("tile", "grain")  # each call passes these, so one build serves all their values
+
     lanes: int  # elements in a vector
     unroll: int  # vectors in one turn of the main loop
     prefetch: int  # how many elements ahead to prefetch, or 0

@@ -1,10 +1,13 @@
 """The CUDA design space. No choice here changes a result."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
 class Knobs:
+    run_time: ClassVar = ("waves",)  # each call passes it, so one build serves all its values
+
     vector: int  # bytes of weights that a thread loads at once, or 0 for one element at a time
     unroll: int  # vectors that a thread loads before it computes; a block of 8-bit state sets its own
     tile: int  # elements that a warp takes at once

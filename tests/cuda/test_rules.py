@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.compiler.stages.nested import nested_rule, nested_step
 from tests.cuda.support import EIGHT_BIT, SAMPLE, checked, mirrored
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, bfloat16, normal, state_of
 from tests.reference import CASES
@@ -80,6 +81,13 @@ def test_an_own_rule_with_every_function_and_both_reductions(gpu, rng):
 
 def test_random_expressions_give_numpy_s_bits(gpu):
     random_expressions.check(0, 40, np.float32, gpu.put, gpu.get)
+
+
+def test_reductions_nest(gpu, rng):
+    weight, grad = normal(rng, (70, 333), np.float64, 1e-6), normal(rng, (70, 333), np.float64)
+    expected, _, _ = nested_step(weight, grad, 0, 0)
+    mirrored(gpu, nested_rule(), [weight]).step([grad])
+    np.testing.assert_allclose(weight, expected, rtol=0, atol=1e-18)
 
 
 def test_a_nan_stays_one_and_spares_its_block(gpu):

@@ -9,7 +9,8 @@ import textwrap
 from pathlib import Path
 
 import tvmopt.torch
-from tvmopt.runtime.abi.spec import DUPLICATES, STATES, WEIGHTS
+from tvmopt.runtime.abi.formats import STATES
+from tvmopt.runtime.abi.spec import DUPLICATES, WEIGHTS
 
 PATH = Path(tvmopt.torch.__file__).with_suffix(".pyi")
 HEAD = """\

@@ -14,6 +14,7 @@ import numpy as np
 from ..compiler import targets
 from ..compiler.front.kernel import Kernel, describe
 from ..rules import Rule
+from ..runtime.abi.formats import FORMATS
 from ..runtime.abi.spec import Spec
 from ..runtime.arrays.views import CPU
 from ..runtime.bundles.bundle import Bundle, BundledRule
@@ -74,7 +75,7 @@ class _Reference:
         outcomes = self.run(case)
         answers = _periods(outcomes)
         nearest = {
-            name: ["bfloat16", "float16", "8bit"] if state.maximum else ["float16"]
+            name: [x for x in FORMATS if FORMATS[x].bits < 32] if state.maximum else ["float16"]
             for name, state in self.kernel.states.items()
             if state.maximum or state.plain_half
         }

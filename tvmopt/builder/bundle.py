@@ -1,7 +1,7 @@
 """Builds a bundle: a folder with a module for each target and a manifest."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,19 @@ from .logs import Schedule
 from .publishing import publish
 
 Modules = Sequence[tuple[Target, Sequence[tuple[Kernel, Schedule]]]]
+Built = dict[tuple[Any, ...], bytes]
 
 
-def write(modules: Modules, folder: Path, answers: bytes | None = None) -> None:
+def write(modules: Modules, folder: Path, answers: bytes | None = None, built: Built | None = None) -> None:
     """A bundle for this package's own use: each target's kernels, with no single-tensor entries."""
-    publish(folder, files(modules, answers, single=False))
+    publish(folder, files(modules, answers, False, built))
 
 
 def draft(modules: Modules, answers: bytes | None, single: bool = False) -> dict[str, Any]:
     """The manifest's content, but for each module's `file`."""
     rules = {kernel.rule.name: kernel.rule for _, kernels in modules for kernel, _ in kernels}
     return {
+        "format": manifest.FORMAT,
         "rules": {name: rule.signature.to_json() for name, rule in rules.items()},
         "own_rules": [name for name, rule in rules.items() if not rule.built_in],
         "modules": [
@@ -41,15 +43,23 @@ def draft(modules: Modules, answers: bytes | None, single: bool = False) -> dict
     }
 
 
-def files(modules: Modules, answers: bytes | None, single: bool) -> dict[str, bytes]:
-    """With the manifest last."""
+def files(
+    modules: Modules, answers: bytes | None, single: bool, built: Built | None = None
+) -> dict[str, bytes]:
+    """With the manifest last. `built` remembers modules, for a caller that tries many schedules."""
+    built = {} if built is None else built
     content = draft(modules, answers, single)
     made = {content["answers"]["name"]: answers} if answers else {}
     for entry, (target, kernels) in zip(content["modules"], modules, strict=True):
-        library = _compiled(kernels, target, single)
+        key = target.name, *((kernel.spec, _compiled_in(schedule.knobs)) for kernel, schedule in kernels)
+        library = built[key] = built.get(key) or _compiled(kernels, target, single)
         entry["file"] = manifest.record(target.name, ".so", library)
         made[entry["file"]["name"]] = library
     return made | {manifest.NAME: manifest.encode(content)}
+
+
+def _compiled_in(knobs: Any) -> Any:
+    return replace(knobs, **dict.fromkeys(knobs.run_time))
 
 
 def _compiled(kernels: Sequence[tuple[Kernel, Schedule]], target: Target, single: bool) -> bytes:
@@ -60,5 +70,11 @@ def _compiled(kernels: Sequence[tuple[Kernel, Schedule]], target: Target, single
 
 
 def _listing(kernel: Kernel, schedule: Schedule, single: bool) -> dict[str, Any]:
-    listing = {"name": kernel.spec.name, "layout": kernel.layout.to_json(), "schedule": asdict(schedule)}
+    run_time = [getattr(schedule.knobs, name) for name in schedule.knobs.run_time]
+    listing = {
+        "name": kernel.spec.name,
+        "layout": kernel.layout.to_json(),
+        "schedule": asdict(schedule),
+        "run_time": run_time,
+    }
     return listing | ({"entry": entries.convention(kernel)} if single else {})

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.signature import tupled
-from ..runtime.abi.spec import DTYPES, STATES, Spec
+from ..runtime.abi.spec import Spec
 from ..runtime.errors import FormatError
 from ..runtime.files import check_format, replacing, reported
 

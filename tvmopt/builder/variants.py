@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..rules import Rule
+from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.signature import Signature, parse_flag, parse_number
-from ..runtime.abi.spec import DTYPES, STATES, WEIGHTS, Spec, choice, weight_format
+from ..runtime.abi.spec import WEIGHTS, Spec, choice, weight_format
 from ..runtime.errors import InvalidTypeError, InvalidValueError, unknown
 
 MOST_KERNELS = 4096

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from ..rules import Rule, registry
-from ..runtime.abi.spec import DTYPES, Spec, choice
+from ..runtime.abi.formats import DTYPES
+from ..runtime.abi.spec import Spec, choice
 from ..runtime.commands import options, output
 from ..runtime.commands.options import Dtypes, GradDtypes, Json, Selection, States, Switches, Weights
 from ..runtime.errors import InvalidValueError
@@ -111,5 +112,5 @@ def _kernel(rule: Rule, spec: Spec, stage: str, target: "Target", logs: Path | N
     if stage == "cuda":
         return device_source([(kernel, knobs)], target.config)
     if target.backend == "cpu":
-        return tvm.IRModule(loops.functions(kernel, knobs, target.native_half)).script()
+        return tvm.IRModule(loops.functions(kernel, knobs, target)).script()
     return tvm.IRModule(kernels.functions(kernel, knobs)).script()

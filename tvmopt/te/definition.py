@@ -11,8 +11,9 @@ from ..compiler.front.graph import Axes, Graph
 from ..compiler.front.kernel import describe
 from ..compiler.front.tracing import trace
 from ..rules import Rule, Scalar, State, registry
+from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.options import parse_integer
-from ..runtime.abi.spec import DTYPES, STATES, Spec, choice
+from ..runtime.abi.spec import Spec, choice
 from ..runtime.errors import InvalidTypeError, InvalidValueError, unknown
 from . import options
 from .options import RuleName

@@ -92,11 +92,16 @@ class Builder:
     def __init__(self, task: Task, folder: Path) -> None:
         self._task, self._folder = task, folder
         self._built: dict[Any, Module] = {}
+        self._code: bundle.Built = {}
 
     def module(self, knobs: Any) -> Module:
         if knobs not in self._built:
             folder = Path(tempfile.mkdtemp(dir=self._folder))
-            bundle.write([(self._task.target, [(self._task.kernel, Schedule(knobs, "candidate"))])], folder)
+            bundle.write(
+                [(self._task.target, [(self._task.kernel, Schedule(knobs, "candidate"))])],
+                folder,
+                built=self._code,
+            )
             [self._built[knobs]] = contents.modules(Bundle(folder))
         return self._built[knobs]
 

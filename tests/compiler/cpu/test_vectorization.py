@@ -16,7 +16,8 @@ from tvmopt.compiler.cpu import lowering
 from tvmopt.compiler.front.kernel import describe
 from tvmopt.compiler.ir.emit import Code
 from tvmopt.rules import log, registry, rule
-from tvmopt.runtime.abi.spec import BLOCK, Spec
+from tvmopt.runtime.abi.formats import BLOCK
+from tvmopt.runtime.abi.spec import Spec
 from tvmopt.schedules import cpu
 
 # A whole register that goes to or from an array, and not the stack or a table of constants.

@@ -12,7 +12,7 @@ import tvmopt
 from tvmopt.compiler import targets
 from tvmopt.compiler.formats import noise
 from tvmopt.compiler.front.tracing import trace
-from tvmopt.compiler.ir.emit import Code
+from tvmopt.compiler.ir.emit import Code, Lowering
 from tvmopt.compiler.targets.toolchain import Toolchain
 from tvmopt.rules import Rule, maximum, registry, rule, where
 
@@ -34,7 +34,7 @@ def splitmix(x):
 
 @pytest.mark.parametrize("lanes", [1, 16])
 def test_unsigned_arithmetic_wraps(lanes, tmp_path):
-    code = Code(native_half=False)
+    code = Code(Lowering())
     address, key, index = code.parameters("address", "key", "index")
     code.memory(address, "uint32").store(0, noise.Noise(noise.next_key(key), index, lanes).bits(0, 32))
     found, start, seed = np.zeros(lanes, np.uint32), 2**31 - 3, 2**63 - 5

@@ -12,7 +12,8 @@ from tvmopt.builder.logs import schedule_for
 from tvmopt.compiler import targets
 from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import Hyper, Scalar, State, Switch, exp, log, row_mean, rule, sign, sqrt, tensor_sum
-from tvmopt.runtime.abi.job import Column, Phase
+from tvmopt.runtime.abi.job import Column
+from tvmopt.runtime.abi.passes import Phase
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.bundles.bundle import Module
 from tvmopt.runtime.tools.verify import verify
@@ -84,8 +85,8 @@ def instead(other):
     return lambda load, *arguments: load(other).jobs(*arguments)
 
 
-def ungated(load, phases, table, count, gate, threads):
-    load().jobs(phases, table, count, gate if phases & Phase.NORM else 0, threads)
+def ungated(load, phases, table, count, gate, *rest):
+    load().jobs(phases, table, count, gate if phases & Phase.NORM else 0, *rest)
 
 
 def first_tensor_only(load, phases, table, count, *rest):

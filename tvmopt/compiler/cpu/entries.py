@@ -8,7 +8,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ...runtime.abi.spec import BLOCK, ITEMSIZE
+from ...runtime.abi.formats import BLOCK, ITEMSIZE
+from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import BASELINES, Target
 from . import forms
@@ -104,7 +105,7 @@ def lower_entries(kernels: Sequence[Kernel], target: Target) -> Any:
     return generate(module, machine)
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: Kernel, knobs: Knobs) -> str:
     """The C function that the entry calls. It follows the kernel's descriptor."""
     name, pointers = kernel.spec.name, [f"a{place}" for place in range(len(_tensors(kernel)))]
     refusals = [
@@ -114,7 +115,7 @@ def source(kernel: Kernel) -> str:
     numbers = ["rows", "width", "count", "seed", "threads", "sequential"]
     parameters = [*(f"void *{pointer}" for pointer in pointers), *(f"int64_t {x}" for x in numbers)]
     return (
-        forms.form(kernel, name)
+        forms.form(kernel, knobs, name)
         + forms.array("char *const", f"{name}_refusals", refusals)
         + f"int {name}_call({', '.join(parameters)}) {{\n"
         + f"  void *arrays[] = {{{', '.join(pointers)}}};\n"

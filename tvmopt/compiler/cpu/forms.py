@@ -4,14 +4,16 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, Phase, partial_width
+from ...runtime.abi.formats import BLOCK, ITEMSIZE
+from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, partial_width
 from ...runtime.abi.options import MOST_THREADS
+from ...runtime.abi.passes import Phase
 from ...runtime.abi.signature import Hyper
-from ...runtime.abi.spec import BLOCK, ITEMSIZE, Slot
+from ...runtime.abi.spec import Slot
 from ...runtime.devices.machine import FEATURES
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
@@ -53,25 +55,30 @@ def array(kind: str, name: str, items: list[str]) -> str:
     return f"static const {kind} {name}[] = {{{', '.join(items) or '0'}}};\n"  # C has no empty array
 
 
-def descriptor(kernel: Kernel, knobs: Knobs, symbol: str, without: Container[str] = ()) -> str:
-    """Declares a kernel's functions and gathers them into `<symbol>_kernel`."""
-    layout = kernel.layout
-    parts = {"measure": "segment", "update": "segment", "total": "table", "prepare": "table"}
-    parts |= {"reduce": "segment", "combine": "table"} if layout.sums else {}
-    parts |= {"group": "group"} if kernel.spec.mode == "rows" else {}
-    parts = {part: kind for part, kind in parts.items() if part not in without}
-    fields = {
+def descriptor(kernel: Kernel, symbol: str, phases: int = -1) -> str:
+    """Declares the functions of a kernel's passes among `phases`, and gathers them into `<symbol>_kernel`."""
+    layout, text, rows = kernel.layout, "", []
+    for each in (each for each in layout.passes if each.bit & phases):
+        kind = "segment" if each.reads else "table"
+        text += f"tvmopt_{kind}_fn {symbol}_{each.name};\n"
+        rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}}}")
+    fields: dict[str, object] = {
         "words": layout.words,
+        "sums": layout.sums,
         "partial_width": partial_width(layout.sums),
-        "tile": knobs.tile,
-        "grain": knobs.grain,
-        **{part: f"{symbol}_{part}" for part in parts},
     }
-    declarations = "".join(f"tvmopt_{kind}_fn {symbol}_{part};\n" for part, kind in parts.items())
-    return declarations + _struct("tvmopt_kernel", f"{symbol}_kernel", fields)
+    fields |= {"passes": f"{symbol}_passes", "pass_count": len(rows)}
+    if kernel.spec.mode == "rows":
+        text += f"tvmopt_group_fn {symbol}_group;\n"
+        fields["group"] = f"{symbol}_group"
+    return (
+        text
+        + array("tvmopt_pass", f"{symbol}_passes", rows)
+        + struct("tvmopt_kernel", f"{symbol}_kernel", fields)
+    )
 
 
-def _struct(kind: str, name: str, fields: dict[str, object]) -> str:
+def struct(kind: str, name: str, fields: dict[str, object]) -> str:
     return f"static const {kind} {name} = {{{', '.join(f'.{k} = {v}' for k, v in fields.items())}}};\n"
 
 
@@ -127,7 +134,7 @@ def by_row(kernel: Kernel) -> bool:
     return kernel.layout.by_row or (kernel.spec.mode == "rows" and kernel.layout.blocked)
 
 
-def form(kernel: Kernel, symbol: str) -> str:
+def form(kernel: Kernel, knobs: Knobs, symbol: str) -> str:
     """`<symbol>_form`, which follows the descriptor."""
     layout, spec = kernel.layout, kernel.spec
     domains = [domain(kernel, name) for name, _, _ in columns(kernel)]
@@ -138,6 +145,9 @@ def form(kernel: Kernel, symbol: str) -> str:
     identity = hashlib.sha256(repr((spec.rule, spec.dtype, layout.slots, layout.scalars)).encode())
     fields = {
         "kernel": f"&{symbol}_kernel",
+        "start": f"{symbol}_start",
+        "tile": knobs.tile,
+        "grain": knobs.grain,
         "identity": f"0x{identity.hexdigest()[:16]}u",
         "mode": f"TVMOPT_MODE_{spec.mode.upper()}",
         "by_row": int(by_row(kernel)),
@@ -150,20 +160,15 @@ def form(kernel: Kernel, symbol: str) -> str:
         **{part: f"{symbol}_{part}" for part in ("slots", "domains", "scalars")},
     }
     return (
-        array("tvmopt_slot", f"{symbol}_slots", [_slot(kernel, slot) for slot in layout.slots])
+        f"tvmopt_start_fn {symbol}_start;\n"
+        + array("tvmopt_slot", f"{symbol}_slots", [_slot(kernel, slot) for slot in layout.slots])
         + array("tvmopt_domain", f"{symbol}_domains", rows)
         + array("double", f"{symbol}_scalars", [number(initial) for _, initial in layout.scalars])
-        + _struct("tvmopt_form", f"{symbol}_form", fields)
+        + struct("tvmopt_form", f"{symbol}_form", fields)
     )
 
 
 def _slot(kernel: Kernel, slot: Slot) -> str:
-    fields = [json.dumps(slot.name), ITEMSIZE[slot.dtype], f"TVMOPT_PER_{slot.per.upper()}"]
-    state = next((state for state in kernel.layout.states if state.name == slot.name), None)
-    if state is None:  # hidden weight bits and scales start as zero bytes
-        fields += [0, 0, -1, 0]
-    else:
-        fields += [f"TVMOPT_AS_{state.format.upper()}", int(state.nonnegative)]
-        start = state.initial
-        fields += [kernel.rule.signature.columns[start], 0] if isinstance(start, str) else [-1, number(start)]
-    return f"{{{', '.join(map(str, fields))}}}"
+    start = next((state.initial for state in kernel.layout.states if state.name == slot.name), 0)
+    source = kernel.rule.signature.columns[start] if isinstance(start, str) else -1
+    return f"{{{json.dumps(slot.name)}, {ITEMSIZE[slot.dtype]}, TVMOPT_PER_{slot.per.upper()}, {source}}}"

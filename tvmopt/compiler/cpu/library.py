@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...runtime.abi.passes import Phase
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import Target
@@ -48,8 +49,8 @@ def build_library(
             source.write_text(
                 '#include <math.h>\n#include <stdbool.h>\n#include "single.h"\n'
                 + header.hyper_struct(kernel.rule.signature, prefix)
-                + forms.descriptor(kernel, knobs, symbol, _CLIPPING)
-                + forms.form(kernel, symbol)
+                + forms.descriptor(kernel, symbol, Phase.STEP)
+                + forms.form(kernel, knobs, symbol)
                 + header.definitions(kernel, prefix, f"{symbol}_form")
             )
             toolchain.compile(source, flags, members[-2])

@@ -1,48 +1,47 @@
 """The CPU functions of a kernel. `glue/steps.c` calls them, segment by segment, from any thread."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ...runtime.abi.formats import BLOCK
 from ...runtime.abi.job import Column
-from ...runtime.abi.spec import BLOCK
+from ...runtime.abi.passes import Pass
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
-from ..ir.emit import Array, Cell, Code, Value
+from ..ir.emit import Array, Code, Lowering, Value
 from ..stages import coefficients
 from ..stages.coefficients import Job
-from ..stages.element import Place
-from ..stages.lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
+from ..stages.element import Element
+from ..stages.lines import Line, Place
+from ..stages.start import first_items
+from ..stages.sums import Reader, partial_sums
+from ..stages.update import update_block, updating
+from ..targets import Target
 from .grouping import group
 
 _CACHE_LINE = 64
-_SUM_LANES = 16  # fixed, so that no schedule changes the order of a sum
 _TAIL_LANES = 8
 _ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
 
 Body = Callable[[Value, int], None]  # takes an offset and a number of lanes
 
 
-def functions(kernel: Kernel, knobs: Knobs, native_half: bool) -> dict[str, Any]:
-    """The PrimFuncs by name. Those that the kernel has no use for are left out."""
-    writer = _Writer(kernel, knobs)
-    parts = {
-        "measure": writer.measure,
-        "total": writer.total,
-        "prepare": writer.prepare,
-        "update": writer.update,
-    }
-    if kernel.layout.sums:
-        parts |= {"reduce": writer.reduce, "combine": writer.combine}
-    if kernel.spec.mode == "rows":
-        parts["group"] = group
-    made = {}
-    for name, write in parts.items():
-        code = Code(native_half)
-        write(code)
+def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
+    """The PrimFuncs by name: one for each pass, and the helpers that the glue calls."""
+    lowering, made = Lowering(target.native_half, evens_first=kernel.narrow), {}
+    for each in kernel.layout.passes:
+        getattr(_Writer(kernel, knobs, code := Code(lowering), each), each.kind)()
+        made[each.name] = code.function()
+    helpers = {"start": partial(first_items, kernel=kernel)} | (
+        {"group": group} if kernel.spec.mode == "rows" else {}
+    )
+    for name, write in helpers.items():
+        write(code := Code(lowering))
         made[name] = code.function()
     return made
 
@@ -55,143 +54,103 @@ def _sweep(code: Code, begin: Value, end: Value, widths: Sequence[int], body: Bo
         begin = end - ((end - begin) & (width - 1))
 
 
-class _Sums:
-    """float64 sums over elements, in a fixed order."""
+def _read(line: Line, body: Callable[[Place], None]) -> None:
+    def visit(offset: Value, lanes: int) -> None:
+        body(Place(line, offset, lanes, line.scales(offset)))
 
-    def __init__(self, code: Code, count: int) -> None:
-        self._code = code
-        self._cells = {
-            lanes: [Cell(code.value(0.0, "float64", lanes)) for _ in range(count)]
-            for lanes in (_SUM_LANES, 1)
-        }
+    _sweep(line.start.code, line.start.code.value(0, "int64"), line.length, _READER.lanes, visit)
 
-    def add(self, line: Line, terms: Callable[[Place], Sequence[Value]]) -> None:
-        def body(offset: Value, lanes: int) -> None:
-            for cell, term in zip(
-                self._cells[lanes], terms(line.place(offset, lanes, scales(offset))), strict=True
-            ):
-                cell.set(cell.get() + term.to("float64"))
 
-        scales = Scales(line).at
-        _sweep(self._code, self._code.value(0, "int64"), line.length, list(self._cells), body)
-
-    def totals(self) -> list[Value]:
-        pairs = zip(*self._cells.values(), strict=True)
-        return [wide.get().reduced(Value.__add__) + tail.get() for wide, tail in pairs]
+_READER = Reader((16, 1), _read)
 
 
 @dataclass
 class _Writer:
+    """Has a method for each kind of pass."""
+
     kernel: Kernel
     knobs: Knobs
+    code: Code
+    step: Pass
 
-    def total(self, code: Code) -> None:
-        table, count, gate = code.parameters("table", "count", "gate")
-        with code.loop(0, count) as index:
-            coefficients.add_to_gate(Job.at(code, self.kernel, table, index), gate)
+    def _job(self, table: Value, index: Value) -> Job:
+        return Job.at(self.code, self.kernel, table, index)
 
-    def prepare(self, code: Code) -> None:
-        table, count, gate = code.parameters("table", "count", "gate")
-        scale, going = coefficients.decide(code, gate)
-        with code.loop(0, count) as index:
-            job, previous = (Job.at(code, self.kernel, table, i) for i in (index, (index - 1).at_least(0)))
-            coefficients.prepare(job, scale, going, previous)
+    def total(self) -> None:
+        table, count, gate = self.code.parameters("table", "count", "gate")
+        with self.code.loop(0, count) as index:
+            coefficients.add_to_gate(self._job(table, index), gate)
 
-    def combine(self, code: Code) -> None:
-        table, count, _ = code.parameters("table", "count", "gate")
-        with code.loop(0, count) as index:
-            coefficients.combine(Job.at(code, self.kernel, table, index))
+    def prepare(self) -> None:
+        table, count, gate = self.code.parameters("table", "count", "gate")
+        scale, going = coefficients.decide(self.code, gate)
+        with self.code.loop(0, count) as index:
+            coefficients.prepare(
+                self._job(table, index), scale, going, self._job(table, (index - 1).at_least(0))
+            )
 
-    def _segment(self, code: Code) -> tuple[Job, Value, Value, Array]:
-        address, begin, end, partials = code.parameters("job", "begin", "end", "partials")
-        return Job(code, self.kernel, address), begin, end, code.memory(partials, "float64")
+    def combine(self) -> None:
+        table, count, _ = self.code.parameters("table", "count", "gate")
+        with self.code.loop(0, count) as index:
+            coefficients.combine(self._job(table, index), self.step.stage)
 
-    def measure(self, code: Code) -> None:
-        job, begin, end, partials = self._segment(code)
-        wide = self.kernel.spec.compute_dtype == "float64"
-        lines, sums = Lines(job), _Sums(code, 2 if wide else 1)
-        with code.loop(begin, end) as number:
-            sums.add(lines.merged(number), norm_terms)
-        totals = sums.totals()
-        partials.store(0, totals[0])
-        partials.store(1, totals[-1] * 0.0)
+    def _segment(self) -> tuple[Job, Value, Value, Array]:
+        address, begin, end, partials = self.code.parameters("job", "begin", "end", "partials")
+        return Job(self.code, self.kernel, address), begin, end, self.code.memory(partials, "float64")
 
-    def reduce(self, code: Code) -> None:
-        job, begin, end, partials = self._segment(code)
-        with code.when(job.active()):
-            lines, sums = Lines(job), _Sums(code, self.kernel.layout.sums)
-            with code.loop(begin, end) as number:
-                line = lines.merged(number)
-                load_row_states(line)
-                sums.add(line, reduced_terms(line, self.kernel.trace.sums))
-            for place, total in enumerate(sums.totals()):
+    def reduce(self) -> None:
+        job, begin, end, partials = self._segment()
+        with self.code.when(job.active()) if self.step.stage else nullcontext():
+            for place, total in partial_sums(
+                Element(job), _READER, self.step, self.code.loop(begin, end)
+            ).items():
                 partials.store(place, total)
 
-    def update(self, code: Code) -> None:
-        job, begin, end, _ = self._segment(code)
+    measure = reduce
+
+    def update(self) -> None:
+        code, (job, begin, end, _) = self.code, self._segment()
         with code.when(job.active()):
-            lines, last = Lines(job), job.words.load(Column.END) - 1
+            element, last = Element(job), job.words.load(Column.END) - 1
+            lines = element.lines
             with code.loop(begin, end) as number:
                 if lines.sparse and self.knobs.prefetch:
                     ahead = (code.value(self.knobs.prefetch, "int64") // lines.width).at_least(1)
                     self._prefetch_row(code, lines.merged((number + ahead).at_most(last)))
-                with lines.updates(number) as line:
-                    self._update_line(code, line)
+                with lines.updates(number) as line, updating(element, _READER, line):
+                    (self._update_blocks if element.blocked else self._update_elements)(element, line)
 
-    def _update_line(self, code: Code, line: Line) -> None:
-        element, means, zero = line.lines.element, self.kernel.trace.means, code.value(0, "int64")
-        load_row_states(line)
-        if means:
-            sums = _Sums(code, len(means))
-            sums.add(line, reduced_terms(line, means))
-            set_row_means(line, means, sums.totals())
-        if element.blocked:
-            self._update_blocks(code, line)
-        else:
+    def _update_elements(self, element: Element, line: Line) -> None:
+        def update(offset: Value, lanes: int) -> None:
+            element.update(Place(line, offset, lanes))
 
-            def update(offset: Value, lanes: int) -> None:
-                element.update(line.place(offset, lanes))
+        _sweep(
+            self.code, self.code.value(0, "int64"), line.length, self._widths, self._unrolled(update, line)
+        )
 
-            _sweep(code, zero, line.length, self._widths, self._unrolled(update, line))
-        element.store_row_states(line.place(zero, 1), line.row)
-
-    def _update_blocks(self, code: Code, line: Line) -> None:
+    def _update_blocks(self, element: Element, line: Line) -> None:
+        code = self.code
         with code.loop(0, line.length + (BLOCK - 1), BLOCK) as start:
             length = (line.length - start).at_most(BLOCK)
             with code.when(length.equals(BLOCK)):
-                self._update_block(code, line, start, code.value(BLOCK, "int64"), self._widths[:1])
+                self._update_block(element, line, start, start + BLOCK, self._widths[:1])
             with code.otherwise():
-                self._update_block(code, line, start, length, self._widths_from(self.knobs.lanes))
+                self._update_block(element, line, start, start + length, self._widths_from(self.knobs.lanes))
 
     def _update_block(
-        self, code: Code, line: Line, start: Value, length: Value, widths: Sequence[int]
+        self, element: Element, line: Line, start: Value, end: Value, widths: Sequence[int]
     ) -> None:
-        """Two sweeps: the new values wait on the stack until their largest has set the block's scale."""
-        element, scales = line.lines.element, Scales(line)
-        old_scales = scales.at(start)
-        waiting = {name: code.local("uint16", BLOCK) for name in element.blocked}
-        lane_counts = dict.fromkeys(min(width, self.knobs.lanes) for width in widths)
-        peaks = {name: {n: Cell(code.value(0, "int16", n)) for n in lane_counts} for name in element.blocked}
+        scales, prefetched = line.scales(start), [line]
 
-        def compute(offset: Value, lanes: int) -> None:
-            for name, value in element.update(line.place(offset, lanes, old_scales)).items():
-                waiting[name].store(offset - start, value)
-                peaks[name][lanes].set(peaks[name][lanes].get().at_least(element.blocked[name].peak(value)))
+        def sweep(body: Callable[[Place, Value], None]) -> None:
+            def visit(offset: Value, lanes: int) -> None:
+                body(Place(line, offset, lanes, scales), offset - start)
 
-        _sweep(code, start, start + length, widths, self._unrolled(compute, line))
-        codings = {}
-        for name, form in element.blocked.items():
-            tops = [cell.get().reduced(Value.at_least) for cell in peaks[name].values()]
-            byte = form.scale_byte(functools.reduce(Value.at_least, tops))
-            scales.store(name, start, byte)
-            codings[name] = element.block_coding(name, byte, line.place(start, 1))
+            _sweep(
+                self.code, start, end, widths, self._unrolled(visit, prefetched.pop() if prefetched else None)
+            )
 
-        def encode(offset: Value, lanes: int) -> None:
-            place = line.place(offset, lanes)
-            for name, values in waiting.items():
-                element.store_blocked(name, place, values.load(offset - start, lanes), codings[name])
-
-        _sweep(code, start, start + length, widths, self._unrolled(encode))
+        update_block(element, line, start, sweep, [min(width, self.knobs.lanes) for width in widths], BLOCK)
 
     @property
     def _widths(self) -> list[int]:
@@ -232,8 +191,4 @@ def _per_cache_line(array: Array) -> int:
 
 def _streams(line: Line) -> Iterator[tuple[Array, Value]]:
     """The arrays with an item for each element, and where the line starts in them."""
-    element = line.lines.element
-    yield element.weight, line.weight_start
-    yield element.gradient, line.gradient_start
-    for name in element.element_slots:
-        yield element.slots[name], line.start
+    return ((line.arrays[column], line.start_in(column)) for column in line.lines.streams)

@@ -25,7 +25,7 @@ def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str, without: Co
     machine = tvm.target.Target(target.config)
     named = {
         f"{symbol}_{part}": function.with_attr({"global_symbol": f"{symbol}_{part}", "target": machine})
-        for part, function in functions(kernel, knobs, target.native_half).items()
+        for part, function in functions(kernel, knobs, target).items()
         if part not in without
     }
     return generate(tvm.IRModule(named), machine)

@@ -26,13 +26,13 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single
             name = kernel.spec.name
             objects.append(folder / f"{name}.o")
             write_object(kernel, knobs, target, name, objects[-1])
-            source += f"{forms.descriptor(kernel, knobs, name)}TVMOPT_JOBS_ENTRY({name})\n"
-            source += f"TVMOPT_GROUP_ENTRY({name})\n" if kernel.spec.mode == "rows" else ""
+            source += f"{forms.descriptor(kernel, name)}TVMOPT_JOBS_ENTRY({name})\n"
+            source += f"TVMOPT_GROUP_ENTRY({name}, {name}_group)\n" if kernel.spec.mode == "rows" else ""
         if single:
             objects.append(folder / "single.o")
             save(entries.lower_entries([kernel for kernel, _ in kernels], target), objects[-1])
             source += '#include <math.h>\n#include "single.h"\n'
-            source += "".join(entries.source(kernel) for kernel, _ in kernels)
+            source += "".join(entries.source(*pair) for pair in kernels)
             glue += ["single.c", "tensors.c", "cpu.c"]
         (folder / "entries.c").write_text(source)
         objects += [toolchain.cached_object(forms.GLUE / name, flags) for name in glue]

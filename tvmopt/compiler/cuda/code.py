@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..ir.emit import Array, Code, Operand, Value
+from ..ir.emit import Array, Code, Lowering, Operand, Value
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
@@ -24,11 +24,9 @@ class Memory(Array):
 
 
 class ThreadCode(Code):
-    tidy_nans = False  # CUDA's arithmetic makes the NaN 0x7fffffff
-    unsigned_wraps = True
-
     def __init__(self, threads: int) -> None:
-        super().__init__(native_half=True)
+        # CUDA's arithmetic makes the NaN 0x7fffffff.
+        super().__init__(Lowering(native_half=True, tidy_nans=False, unsigned_wraps=True))
         self._axes = {"blockIdx.x": _MOST_BLOCKS, "threadIdx.x": threads}
         self._indices = [tirx.Var(tag.replace(".", "_"), "int32") for tag in self._axes]
         block, thread = (Value(self, index, "int32").to("int64") for index in self._indices)
@@ -108,7 +106,6 @@ class ThreadCode(Code):
         self._blocks[-1] += block
 
     def across_warp(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """The lanes' values combined in a fixed order. Every lane must call it, and gets the same result."""
         everyone = tirx.const(0xFFFFFFFF, "uint32")
         for distance in (16, 8, 4, 2, 1):
             other = tirx.call_extern(value.dtype, "__shfl_xor_sync", everyone, value.expr, distance)
@@ -121,12 +118,10 @@ class ThreadCode(Code):
             yield
 
     def barrier(self) -> None:
-        """Orders the warp's accesses to memory, which a shuffle does not."""
         self.add(tirx.Evaluate(tirx.call_extern("void", "__syncwarp")))
 
     @contextmanager
     def one_lane(self) -> Iterator[None]:
-        """For a store to memory that the whole warp reads, before and afterwards."""
         self.barrier()
         with self.when(self.lane.equals(0)):
             yield

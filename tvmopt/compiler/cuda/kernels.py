@@ -4,21 +4,24 @@ Each takes the job table and the number of jobs. A sweep also takes `firsts`, wh
 job's first unit of work and then their total, and the number of warps in the grid.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.abi.job import SEGMENT, Column, GateWord, partial_width
-from ...runtime.abi.spec import BLOCK, DTYPES, ITEMSIZE
+from ...runtime.abi.formats import BLOCK, DTYPES, ITEMSIZE
+from ...runtime.abi.job import Column, GateWord, partial_width
+from ...runtime.abi.passes import Pass, Phase
 from ...schedules.cuda import Knobs
 from ..formats import storage
 from ..front.kernel import Kernel
 from ..ir.emit import Cell, Value
 from ..stages import coefficients
 from ..stages.coefficients import Job
-from ..stages.element import Place
-from ..stages.lines import Line, Lines, Scales, load_row_states, norm_terms, reduced_terms, set_row_means
+from ..stages.element import Element
+from ..stages.lines import Line, Place
+from ..stages.sums import Reader, partial_sums
+from ..stages.update import update_block, updating
 from .code import WARP, ThreadCode
 from .pieces import Piece, Share, sweep
 
@@ -26,19 +29,24 @@ _MOST_LANES = BLOCK // WARP
 _WHOLE_LINE = 1 << 62
 
 
-def parts(kernel: Kernel) -> list[str]:
-    """The names of the functions that the kernel has use for."""
-    names = ["measure", "fold", "total", "prepare", "update"]
-    names += ["reduce", "combine"] if kernel.layout.sums else []
-    return names + (["fetch"] if any(hyper.skips for hyper in kernel.rule.signature.hypers.values()) else [])
+def launches(kernel: Kernel) -> list[tuple[Pass, str]]:
+    """Each function, in order, with what its grid covers. A pass that adds up partial sums has two."""
+    skips = any(hyper.skips for hyper in kernel.rule.signature.hypers.values())
+    found = [(Pass("fetch", Phase.FETCH), "JOB_THREADS")] if skips else []
+    for each in kernel.layout.passes:
+        if each.kind in ("total", "combine"):
+            found.append((Pass("fold", each.bit, stage=each.stage), "JOB_WARPS"))
+        whole = "ONE_WARP" if each.kind == "total" else "JOB_THREADS"
+        found.append((each, "TILES" if each.writes else "SEGMENTS" if each.reads else whole))
+    return found
 
 
 def functions(kernel: Kernel, knobs: Knobs) -> dict[str, Any]:
     made = {}
-    for part in parts(kernel):
+    for each, _ in launches(kernel):
         code = ThreadCode(knobs.threads)
-        getattr(_Writer(kernel, knobs, code, *code.parameters("table", "count")), part)()
-        made[part] = code.function()
+        getattr(_Writer(kernel, knobs, code, each, *code.parameters("table", "count")), each.kind)()
+        made[each.name] = code.function()
     return made
 
 
@@ -47,10 +55,6 @@ def tile(kernel: Kernel, knobs: Knobs) -> int:
     if kernel.layout.by_row:
         return _WHOLE_LINE
     return BLOCK if kernel.spec.mode == "rows" else knobs.tile
-
-
-def _lines_per_segment(job: Job) -> Value:
-    return (job.code.value(SEGMENT, "int64") // job.words.load(Column.WIDTH)).at_least(1)
 
 
 class _FoldedJob(Job):
@@ -64,27 +68,13 @@ class _FoldedJob(Job):
         return [total.get() for total in totals]
 
 
-class _Sums:
-    """float64 sums over a warp. Their order depends neither on the schedule nor on alignment."""
+def _read(line: Line, body: Callable[[Place], None]) -> None:
+    """In an order that depends neither on the schedule nor on alignment."""
+    share, zero = Share.of_block(1 if line.lines.sparse else _MOST_LANES), line.start.code.value(0, "int64")
+    sweep(line, zero, line.length, share, share, lambda piece: piece.sweep(lambda place, _: body(place)))
 
-    def __init__(self, code: ThreadCode, count: int) -> None:
-        self._code, self._cells = code, [Cell(code.value(0.0, "float64")) for _ in range(count)]
 
-    def add(self, terms: Sequence[Value]) -> None:
-        for cell, term in zip(self._cells, terms, strict=True):
-            cell.set(cell.get() + term.to("float64"))
-
-    def add_line(self, line: Line, terms: Callable[[Place], Sequence[Value]]) -> None:
-        def body(piece: Piece) -> None:
-            scales = Scales(line).at(piece.start)
-            with piece.items() as (_, offset):
-                self.add(terms(line.place(offset, 1, scales)))
-
-        share = Share.of_block(1 if line.lines.sparse else _MOST_LANES)
-        sweep(line, self._code.value(0, "int64"), line.length, share, share, body)
-
-    def totals(self) -> list[Value]:
-        return [self._code.across_warp(cell.get(), Value.__add__) for cell in self._cells]
+_READER = Reader((1,), _read)
 
 
 @dataclass
@@ -92,6 +82,7 @@ class _Writer:
     kernel: Kernel
     knobs: Knobs
     code: ThreadCode
+    step: Pass
     table: Value
     count: Value
 
@@ -114,28 +105,30 @@ class _Writer:
 
     def combine(self) -> None:
         with self.code.when(self.code.thread < self.count):
-            coefficients.combine(self._job(self.code.thread))
+            coefficients.combine(self._job(self.code.thread), self.step.stage)
 
     def fold(self) -> None:
         code, width = self.code, partial_width(self.kernel.layout.sums)
+        places = self.kernel.trace.places(self.step.stage) if self.step.stage else range(2)
         with code.when(code.warp < self.count):
-            job, sums = self._job(code.warp), _Sums(code, width)
-            partials, lines = job.array(Column.PARTIALS, "float64"), _lines_per_segment(job)
-            segments = (job.words.load(Column.END) + lines - 1) // lines
+            job, sums = self._job(code.warp), _READER.sums(code, len(places))
+            partials, segments = job.array(Column.PARTIALS, "float64"), job.segments()
             with code.loop(code.lane, segments + (WARP - 1), WARP) as segment:
-                sums.add([partials.load(segment * width + place) for place in range(width)])
-            totals = sums.totals()
+                for place, each in zip(places, sums, strict=True):
+                    each.add(partials.load(segment * width + place))
+            totals = [each.result() for each in sums]
             with code.one_lane(), code.when(segments > 0):
-                for place, total in enumerate(totals):
+                for place, total in zip(places, totals, strict=True):
                     partials.store(place, total)
 
     def total(self) -> None:
         code = self.code
-        gate, sums = code.memory(code.parameters("gate")[0], "float64"), _Sums(code, 2)
+        gate, sums = code.memory(code.parameters("gate")[0], "float64"), _READER.sums(code, 2)
         with code.when(code.warp.equals(0)):
             with code.strided(code.lane, self.count, WARP) as index:
-                sums.add(self._job(index).partial_sums(2))
-            totals = sums.totals()
+                for each, term in zip(sums, self._job(index).partial_sums(2), strict=True):
+                    each.add(term)
+            totals = [each.result() for each in sums]
             with code.one_lane():
                 for word, total in zip((GateWord.SQUARES, GateWord.POISON), totals, strict=True):
                     gate.store(word, gate.load(word) + total)
@@ -156,84 +149,37 @@ class _Writer:
                 spare.set(span - (span >> 1) - 2)
             yield self._job(found.get()), unit - firsts.load(found.get())
 
-    def measure(self) -> None:
-        with self._units() as (job, unit):
-            sums = _Sums(self.code, 2 if self.kernel.spec.compute_dtype == "float64" else 1)
-            with self._segment(job, unit) as line:
-                sums.add_line(line, norm_terms)
-            totals = sums.totals()
-            self._store_partials(job, unit, [totals[0], totals[-1] * 0.0])
-
     def reduce(self) -> None:
-        with self._units() as (job, unit), self.code.when(job.active()):
-            sums = _Sums(self.code, self.kernel.layout.sums)
-            with self._segment(job, unit) as line:
-                load_row_states(line)
-                sums.add_line(line, reduced_terms(line, self.kernel.trace.sums))
-            self._store_partials(job, unit, sums.totals())
+        code = self.code
+        with self._units() as (job, unit), code.when(job.active()) if self.step.stage else nullcontext():
+            count, partials = job.lines_per_segment(), job.array(Column.PARTIALS, "float64")
+            first = job.words.load(Column.BEGIN) + unit * count
+            lines = code.strided(first, (first + count).at_most(job.words.load(Column.END)), 1)
+            totals = partial_sums(Element(job), _READER, self.step, lines)
+            with code.when(code.lane.equals(0)):
+                for place, total in totals.items():
+                    partials.store(first // count * partial_width(self.kernel.layout.sums) + place, total)
 
-    @contextmanager
-    def _segment(self, job: Job, unit: Value) -> Iterator[Line]:
-        lines, count = Lines(job), _lines_per_segment(job)
-        first = job.words.load(Column.BEGIN) + unit * count
-        with self.code.strided(first, (first + count).at_most(job.words.load(Column.END)), 1) as number:
-            yield lines.merged(number)
-
-    def _store_partials(self, job: Job, unit: Value, totals: Sequence[Value]) -> None:
-        segment = job.words.load(Column.BEGIN) // _lines_per_segment(job) + unit
-        partials = job.array(Column.PARTIALS, "float64")
-        with self.code.when(self.code.lane.equals(0)):
-            for place, total in enumerate(totals):
-                partials.store(segment * partial_width(self.kernel.layout.sums) + place, total)
+    measure = reduce
 
     def update(self) -> None:
         size = tile(self.kernel, self.knobs)
         with self._units() as (job, unit), self.code.when(job.active()):
-            lines = Lines(job)
-            tiles = (lines.width + (size - 1)) // size
+            element = Element(job)
+            tiles = (element.lines.width + (size - 1)) // size
             number = unit // tiles
             begin = (unit - number * tiles) * size
-            with lines.updates(job.words.load(Column.BEGIN) + number) as line:
-                self._update_range(line, begin, (begin + size).at_most(line.length).at_least(begin))
+            with (
+                element.lines.updates(job.words.load(Column.BEGIN) + number) as line,
+                updating(element, _READER, line),
+            ):
+                self._update_range(element, line, begin, (begin + size).at_most(line.length).at_least(begin))
 
-    def _update_range(self, line: Line, begin: Value, end: Value) -> None:
-        element, means = line.lines.element, self.kernel.trace.means
-        load_row_states(line)
-        if means:
-            sums = _Sums(self.code, len(means))
-            sums.add_line(line, reduced_terms(line, means))
-            set_row_means(line, means, sums.totals())
-            self.code.barrier()  # a lane may now write what another has read
-        lanes = min(_MOST_LANES, self.knobs.vector // ITEMSIZE[self.kernel.spec.dtype])
-        whole = None
+    def _update_range(self, element: Element, line: Line, begin: Value, end: Value) -> None:
+        def update(piece: Piece) -> None:
+            update_block(element, line, piece.start, piece.sweep, (1,), piece.share.items)
+
+        lanes, whole = min(_MOST_LANES, self.knobs.vector // ITEMSIZE[self.kernel.spec.dtype]), None
         if lanes:
             whole = Share.of_block(lanes) if element.blocked else Share(lanes, self.knobs.unroll)
-        sweep(line, begin, end, whole, Share.of_block(1), lambda piece: self._update_piece(line, piece))
-        if any(state.per_row for state in element.states.values()):
-            with self.code.one_lane():
-                element.store_row_states(line.place(begin, 1), line.row)
-
-    def _update_piece(self, line: Line, piece: Piece) -> None:
-        """With 8-bit state a piece is a block, whose new values wait until the warp has found their peak."""
-        code, element, scales = self.code, line.lines.element, Scales(line)
-        old_scales = scales.at(piece.start)
-        waiting = {name: code.local("uint16", piece.share.items) for name in element.blocked}
-        peaks = {name: Cell(code.value(0, "int32")) for name in element.blocked}
-        with piece.items() as (item, offset):
-            for name, value in element.update(line.place(offset, 1, old_scales)).items():
-                waiting[name].store(item, value)
-                peaks[name].set(peaks[name].get().at_least(element.blocked[name].peak(value).to("int32")))
-        if not element.blocked:
-            return
-        new_scales = {
-            name: form.scale_byte(code.across_warp(peaks[name].get(), Value.at_least))
-            for name, form in element.blocked.items()
-        }
-        with code.one_lane():
-            for name, byte in new_scales.items():
-                scales.store(name, piece.start, byte)
-        first = line.place(piece.start, 1)
-        codings = {name: element.block_coding(name, byte, first) for name, byte in new_scales.items()}
-        with piece.items() as (item, offset):
-            for name, values in waiting.items():
-                element.store_blocked(name, line.place(offset, 1), values.load(item), codings[name])
+        sweep(line, begin, end, whole, Share.of_block(1), update)

@@ -11,7 +11,7 @@ from tvm import tirx
 from ...schedules.cuda import Knobs
 from ..cpu.grouping import group
 from ..front.kernel import Kernel
-from ..ir.emit import Array, Code
+from ..ir.emit import Array, Code, Lowering
 from .kernels import functions
 
 _environment = threading.Lock()
@@ -43,8 +43,6 @@ def device_source(kernels: Sequence[tuple[Kernel, Knobs]], config: Mapping[str, 
 
 
 class _PlainC(Code):
-    unsigned_wraps = True
-
     def local(self, dtype: str, size: int) -> Array:
         """TVM's C generator refuses the "local" scope, and puts "global" allocations on the stack."""
         buffer = tirx.decl_buffer((size,), dtype, "local")
@@ -54,6 +52,6 @@ class _PlainC(Code):
 
 def grouping_source() -> str:
     """C that defines `tvmopt_group`, without TVM's own headers, which a board may lack."""
-    group(code := _PlainC(native_half=False))
+    group(code := _PlainC(Lowering(unsigned_wraps=True)))
     source = _generated({"tvmopt_group": code.function()}, {"kind": "c"}).inspect_source()
     return source[source.rindex("void tvmopt_group(") :]

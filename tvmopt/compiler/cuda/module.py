@@ -5,20 +5,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.devices.cuda import driver
-from ...runtime.devices.cuda.launcher import FETCH
 from ...schedules.cuda import Knobs
 from ..cpu import forms
 from ..front.kernel import Kernel
 from ..targets import Target
 from ..targets.toolchain import Toolchain, ffi_includes
 from . import nvcc
-from .kernels import parts, tile
+from .kernels import launches, tile
 from .lowering import device_source, grouping_source
 
 GLUE = Path(__file__).parent / "glue"
 IMAGE = "kernels.fatbin"
 SHARED_SOURCES = [GLUE / "launch.c", forms.GLUE / "bind.c"]
-HEADERS = [GLUE / "launch.h", GLUE / "arguments.h", forms.GLUE / "steps.h", forms.GLUE / "public.h"]
+HEADERS = [
+    GLUE / "launch.h",
+    GLUE / "arguments.h",
+    *(forms.GLUE / x for x in ("entries.h", "steps.h", "public.h")),
+]
 ENTRY_FLAGS = ["-fno-strict-aliasing"]  # TVM's C reads a number's bits through a pointer
 
 _ENTRIES = rf"""#include "launch.h"
@@ -31,7 +34,7 @@ __asm__(".pushsection .rodata\n.balign 64\n.globl tvmopt_image\n.hidden tvmopt_i
 
 def constants(target: Target) -> list[str]:
     shared = [flag for flag in forms.glue_flags(target) if flag.startswith("-D")]
-    return [*shared, f"-DTVMOPT_FETCH={FETCH}", f'-DTVMOPT_DRIVER="{driver.LIBRARY}"']
+    return [*shared, f'-DTVMOPT_DRIVER="{driver.LIBRARY}"']
 
 
 def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> dict[str, str]:
@@ -41,18 +44,16 @@ def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> dict[str
         entries += grouping_source()
     for kernel, knobs in kernels:
         name = kernel.spec.name
-        fields = {
-            "words": kernel.layout.words,
-            "tile": tile(kernel, knobs),
-            "threads": knobs.threads,
-            "waves": knobs.waves,
-            **{part: f'"{name}_{part}"' for part in parts(kernel)},
-        }
-        initialiser = ", ".join(f".{field} = {value}" for field, value in fields.items())
-        entries += (
-            f"static const tvmopt_gpu_kernel {name}_kernel = {{{initialiser}}};\nTVMOPT_GPU_JOBS({name})\n"
+        passes = [f'{{{each.bit}, TVMOPT_{grid}, "{name}_{each.name}"}}' for each, grid in launches(kernel)]
+        fields = {"words": kernel.layout.words, "tile": tile(kernel, knobs), "threads": knobs.threads}
+        entries += forms.array("tvmopt_gpu_pass", f"{name}_passes", passes)
+        entries += forms.struct(
+            "tvmopt_gpu_kernel",
+            f"{name}_kernel",
+            {**fields, "passes": f"{name}_passes", "pass_count": len(passes)},
         )
-        entries += f"TVMOPT_GPU_GROUP({name})\n" if kernel.spec.mode == "rows" else ""
+        entries += f"TVMOPT_GPU_JOBS({name})\n"
+        entries += f"TVMOPT_GROUP_ENTRY({name}, tvmopt_group)\n" if kernel.spec.mode == "rows" else ""
     transfers = (GLUE / "transfers.cu").read_text()
     transfers = transfers.replace('#include "arguments.h"', (GLUE / "arguments.h").read_text())
     return {"kernels.cu": transfers + device_source(kernels, target.config), "entries.c": entries}

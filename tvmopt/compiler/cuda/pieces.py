@@ -1,15 +1,14 @@
 """How a warp walks part of a line: whole pieces through registers, and the rest an element at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from ...runtime.abi.spec import BLOCK
-from ..ir.emit import Array, Cell, Operand, Value
-from ..stages.lines import Line
+from ...runtime.abi.formats import BLOCK
+from ..ir.emit import Array, Cell, Value
+from ..stages.lines import Access, Line, Place
 from .code import WARP, WIDEST_ACCESS, Memory, ThreadCode
 
 
@@ -36,93 +35,64 @@ class Share:
 class Piece:
     """The elements of a line from `start` on that a warp takes in one turn. None from `end` on is touched."""
 
-    def __init__(self, code: ThreadCode, share: Share, start: Value, end: Value) -> None:
-        self.code, self.share, self.start, self._end = code, share, start, end
-        self.first = start + code.lane * share.lanes
+    def __init__(self, line: Line, share: Share, start: Value, end: Value) -> None:
+        self.code, self.line = cast(ThreadCode, start.code), line
+        self.share, self.start, self._end, self._scales = share, start, end, line.scales(start)
+        self._first = start + self.code.lane * share.lanes
 
     def _offset(self, item: Value) -> Value:
         lanes = self.share.lanes
-        return self.first + item // lanes * (WARP * lanes) + (item & (lanes - 1))
+        return self._first + item // lanes * (WARP * lanes) + (item & (lanes - 1))
 
-    @contextmanager
-    def items(self) -> Iterator[tuple[Value, Value]]:
-        """Runs the block for each of this thread's elements, with its number and its offset in the line."""
+    def sweep(self, body: Callable[[Place, Value], None]) -> None:
+        """Run `body` for each of this thread's elements, with its number."""
         with self.code.repeat(self.share.items, unrolled=False) as item:
             offset = self._offset(item)
             with self.code.when(offset < self._end):
-                yield item, offset
+                body(Place(self.line, offset, 1, self._scales), item)
 
 
-class _WholePiece(Piece):
-    """A piece with no end in it, whose arrays are aligned."""
+class _WholePiece(Piece, Access):
+    """A piece with no end in it, whose arrays are aligned. Its places reach registers in place of memory."""
 
-    @contextmanager
-    def items(self) -> Iterator[tuple[Value, Value]]:
-        with self.code.repeat(self.share.items, unrolled=True) as self.item:
-            yield self.item, self._offset(self.item)
+    def sweep(self, body: Callable[[Place, Value], None]) -> None:
+        with self.code.repeat(self.share.items, unrolled=True) as self._item:
+            body(Place(self.line, self._offset(self._item), 1, self._scales, self), self._item)
 
-    @contextmanager
-    def in_registers(self, line: Line) -> Iterator[None]:
-        """While it lasts, the element stage works on registers, which vector accesses fill and empty."""
-        holders = _streams(line)
-        windows = [_Window(self, holder[name], start) for holder, name, start in holders]
+    def load(self, place: Place, column: int) -> Value:
+        return self._read.setdefault(column, self._registers[column]).load(self._item)
 
-        def fill() -> None:
-            for window in windows:
-                window.move(inward=True)
+    def store(self, place: Place, column: int, item: Value) -> None:
+        self._written.setdefault(column, self._registers[column]).store(self._item, item)
 
-        for (holder, name, _), window in zip(holders, windows, strict=True):
-            holder[name] = window
-        with self.code.preceded_by(fill):
-            yield
-        for (holder, name, _), window in zip(holders, windows, strict=True):
-            holder[name] = window.memory
-            window.move(inward=False)
+    def run(self, body: Callable[[Piece], None]) -> None:
+        """Vector accesses fill the registers that `body` reads, and empty those that it writes."""
+        code, line = self.code, self.line
+        self._registers = {x: code.local(line.arrays[x].dtype, self.share.items) for x in line.lines.streams}
+        self._read: dict[int, Array] = {}
+        self._written: dict[int, Array] = {}
+        with code.preceded_by(lambda: self._move(self._read, inward=True)):
+            body(self)
+        self._move(self._written, inward=False)
 
-
-class _Window(Array):
-    """Stands in for an array within a whole piece. Any index means the element that the thread is at."""
-
-    def __init__(self, piece: _WholePiece, memory: Memory, start: Value) -> None:
-        super().__init__(memory.code, memory.buffer, memory.dtype)
-        self.memory, self._piece, self._start = memory, piece, start
-        self._read = self._written = False
-        self._registers = piece.code.local(memory.dtype, piece.share.items)
-
-    def load(self, index: Value | int, lanes: int = 1) -> Value:
-        self._read = True
-        return self._registers.load(self._piece.item)
-
-    def store(self, index: Value | int, item: Operand) -> None:
-        self._written = True
-        self._registers.store(self._piece.item, item)
-
-    def move(self, inward: bool) -> None:
-        if not (self._read if inward else self._written):
-            return
-        code, share, itemsize = self._piece.code, self._piece.share, np.dtype(self.dtype).itemsize
-        mine = code.memory(self.memory.address + (self._start + self._piece.first) * itemsize, self.dtype)
-        for done in range(0, share.items, share.lanes):
-            far, near = (mine, done * WARP), (self._registers, done)
-            code.copy(*(far if inward else near), *(near if inward else far), share.lanes)
+    def _move(self, columns: dict[int, Array], inward: bool) -> None:
+        for column, registers in sorted(columns.items()):
+            mine = self.code.memory(_address(self.line, column, self._first), registers.dtype)
+            for done in range(0, self.share.items, self.share.lanes):
+                far, near = (mine, done * WARP), (registers, done)
+                self.code.copy(*(far if inward else near), *(near if inward else far), self.share.lanes)
 
 
-def _streams(line: Line) -> list[tuple[dict[str, Any], str, Value]]:
-    """The arrays with an item for each element: the dict that holds each, its key, and the line's start."""
-    element = line.lines.element
-    return [
-        (vars(element), "weight", line.weight_start),
-        (vars(element), "gradient", line.gradient_start),
-        (vars(element), "out", line.start),
-        *((element.slots, name, line.start) for name in element.element_slots),
-    ]
+def _address(line: Line, column: int, offset: Value | int) -> Value:
+    array = cast(Memory, line.arrays[column])
+    return array.address + (line.start_in(column) + offset) * np.dtype(array.dtype).itemsize
 
 
 def _aligned(line: Line, lanes: int) -> Value:
     excess = line.start.code.value(0, "int64")
-    for holder, name, start in _streams(line):
-        itemsize = np.dtype(holder[name].dtype).itemsize
-        excess |= (holder[name].address + start * itemsize) & (min(WIDEST_ACCESS, lanes * itemsize) - 1)
+    for column in line.lines.streams:
+        widest = min(WIDEST_ACCESS, lanes * np.dtype(line.arrays[column].dtype).itemsize)
+        excess |= _address(line, column, 0) & (widest - 1)
     return excess.equals(0)
 
 
@@ -135,10 +105,8 @@ def sweep(
         done = Cell(begin)
         with code.when(_aligned(line, whole.lanes)):
             with code.loop(begin, end, whole.piece) as start:
-                piece = _WholePiece(code, whole, start, end)
-                with piece.in_registers(line):
-                    body(piece)
+                _WholePiece(line, whole, start, end).run(body)
             done.set(end - ((end - begin) & (whole.piece - 1)))
         begin = done.get()
     with code.strided(begin, end, rest.piece) as start:
-        body(Piece(code, rest, start, end))
+        body(Piece(line, rest, start, end))

@@ -8,6 +8,7 @@ Rounding to 3 mantissa bits needs no scale, so all that follows it is 16-bit int
 import math
 from dataclasses import dataclass
 
+from ...runtime.abi.formats import MINIFLOAT
 from ..ir.emit import Value
 from .storage import Random, widen
 
@@ -28,18 +29,20 @@ class Minifloat:
 
     @property
     def _top(self) -> int:
-        return 0xFF if self.nonnegative else 0x7F
+        return MINIFLOAT.top_code(self.nonnegative)
 
     @staticmethod
     def scale(byte: Value) -> Value:
         return byte.to("uint16") << 7
 
-    def decode(self, stored: Value, scale: Value) -> Value:
+    def decode(self, stored: Value, byte: Value) -> Value:
         word = (
             stored.to("uint16") if self.nonnegative else stored.bits_as("int8").to("int16").bits_as("uint16")
         )
         code = (word << 4) & (self._top << 4)
-        magnitude = code.equals(self._top << 4).select(_NAN, code.equals(0).select(code, code + scale))
+        magnitude = code.equals(self._top << 4).select(
+            _NAN, code.equals(0).select(code, code + self.scale(byte))
+        )
         return widen(magnitude if self.nonnegative else magnitude | (word & _SIGN), "bfloat16")
 
     @staticmethod

@@ -42,7 +42,7 @@ def widen(stored: Value, dtype: str) -> Value:
         return _float(stored.code.as_high_half(stored))
     if dtype != "float16":
         return stored
-    if stored.code.native_half:
+    if stored.code.lowering.native_half:
         return stored.bits_as("float16").to("float32")
     word = stored.to("uint32")
     code = word & 0x7FFF
@@ -60,7 +60,7 @@ def nearest(x: Value, dtype: str, tidy: bool = False) -> Value:
         return x.code.high_half(
             bits + (bits & 0x10000).equals(0).select(x.code.value(0x7FFF, "uint32"), 0x8000)
         )
-    if x.code.native_half:
+    if x.code.lowering.native_half:
         return x.to("float16").bits_as("uint16")
     magnitude = _bits(x) & _MAGNITUDE
     normal = (magnitude - (_HALF_SMALLEST_NORMAL - _SMALLEST_NORMAL) + 0xFFF + ((magnitude >> 13) & 1)) >> 13

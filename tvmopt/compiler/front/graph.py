@@ -134,6 +134,11 @@ class Trace:
         """In the order of the passes that take them."""
         return sorted((node for node in self.nodes if node.op == "tensor_sum"), key=lambda node: node.stage)
 
+    def places(self, stage: int) -> range:
+        """Where one stage's sums stand among all."""
+        stages = [node.stage for node in self.sums]
+        return range(stages.index(stage), stages.index(stage) + stages.count(stage))
+
     @cached_property
     def means(self) -> list[Node]:
         return [node for node in self.nodes if node.op == "row_mean"]

@@ -1,14 +1,14 @@
 """Joins a traced rule to its storage formats, and lays out the job that its code reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...rules import Rule, Scalar, State
+from ...runtime.abi.formats import FORMATS, MINIFLOAT
 from ...runtime.abi.job import Clock
-from ...runtime.abi.spec import Layout, Spec, StoredState
+from ...runtime.abi.passes import passes_for
+from ...runtime.abi.spec import HIDDEN, Layout, Spec, StoredState
 from .graph import Trace
 from .tracing import trace
-
-_BITS = {"8bit": 8, "bfloat16": 16, "float16": 16, "float32": 32}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Kernel:
     @property
     def spec(self) -> Spec:
         return self.layout.spec
+
+    @property
+    def narrow(self) -> bool:
+        """Whether all that it reads is bfloat16 or a window onto it."""
+        formats = {self.spec.dtype, self.spec.grad_dtype, *(state.format for state in self.layout.states)}
+        return formats <= {"bfloat16", MINIFLOAT.name} and self.spec.weights not in HIDDEN
 
     @property
     def clock_size(self) -> int:
@@ -51,13 +57,14 @@ def describe(rule: Rule, spec: Spec) -> Kernel:
         (name, float(state.initial)) for name, state in declared.items() if isinstance(state, Scalar)
     )
     by_row = bool(traced.means) or any(state.per_row for state in stored)
-    unsized = Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, words=0))
+    passes = passes_for(max((node.stage for node in traced.sums), default=0))
+    unsized = Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, 0, passes))
     words = unsized.coefficient_column + len(traced.coefficients)
-    return Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, words))
+    return replace(unsized, layout=replace(unsized.layout, words=words))
 
 
 def _format(state: State, spec: Spec) -> str:
     least = 32 if state.per_row else state.min_bits
     if spec.state == "float32" or least == 32:
         return spec.compute_dtype
-    return spec.state if _BITS[spec.state] >= least else "bfloat16"
+    return spec.state if FORMATS[spec.state].bits >= least else "bfloat16"

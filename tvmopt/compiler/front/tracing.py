@@ -11,7 +11,7 @@ from ...rules.contract import States
 from ...rules.ops import Symbol
 from ...rules.registry import located
 from ...runtime.errors import RuleError, unknown
-from .graph import CONDITIONS, Axes, Graph, Node, Trace, resolve, walk
+from .graph import CONDITIONS, Axes, Graph, Node, Trace, resolve
 
 if TYPE_CHECKING:
     from .te_calls import Translation
@@ -206,9 +206,6 @@ def _check_axes(found: Trace, declared: States) -> None:
         raise RuleError("bounded() may only wrap the whole amount that the rule returns")
     if len(found.sums) + len(found.means) > MOST_REDUCTIONS:
         raise RuleError(f"it has more sums and means than the limit of {MOST_REDUCTIONS}")
-    reductions = {*found.sums, *found.means}
-    if any(node in reductions for outer in reductions for node in walk(outer.args)):
-        raise RuleError("tensor_sum and row_mean can't be nested")
     for name, node in found.scalars.items():
         if not node.per_tensor:
             raise RuleError(f"the Scalar {name!r} gets a value for each element; reduce it with tensor_sum()")

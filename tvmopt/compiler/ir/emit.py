@@ -6,6 +6,7 @@ x * 0, (x + y) - y) and wrapping integer ones, so nothing here passes through th
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def _arithmetic(node: Any, mirrored: bool = False) -> Callable[..., "Value"]:
     plain = _operator(node, mirrored)
 
     def apply(self: "Value", other: "Operand") -> "Value":
-        if self.dtype not in ("uint32", "uint64") or self.code.unsigned_wraps:
+        if self.dtype not in ("uint32", "uint64") or self.code.lowering.unsigned_wraps:
             return plain(self, other)
         wide = f"{'int' if node is tirx.Sub else 'uint'}{2 * int(self.dtype[4:])}"
         a, b = self.code.matched(self, other)
@@ -159,18 +160,24 @@ class Cell:
         self._array.store(0, value.spread(self._lanes))
 
 
-class Code:
-    """The body of one function. `native_half` says whether the target converts float16 in hardware."""
+@dataclass(frozen=True)
+class Lowering:
+    """How to write what can be written in several ways. A back end fills it in from target and schedule."""
 
+    native_half: bool = False  # whether the target converts float16 in hardware
+    # Whether vectors of items over 16 bits hold the even elements and then the odd ones, so that one
+    # shift or mask widens bfloat16. Such a vector must not be loaded from an array or stored to one.
+    evens_first: bool = False
     # Whether arithmetic only passes NaNs on or makes the default one, whose low bits are zero, as CPUs do.
-    tidy_nans = True
-    unsigned_wraps = False  # in the code generator: see _arithmetic
+    tidy_nans: bool = True
+    unsigned_wraps: bool = False  # in the code generator: see _arithmetic
 
-    def __init__(self, native_half: bool) -> None:
-        self.native_half = native_half
-        # Whether vectors of items over 16 bits hold the even elements and then the odd ones, so that one
-        # shift or mask widens bfloat16. Such a vector must not be loaded from an array or stored to one.
-        self.evens_first = False
+
+class Code:
+    """The body of one function, for one thread. A GPU's threads share their work in warps."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
         self._parameters: list[Any] = []
         self._locals: list[Any] = []
         self._blocks: list[list[Any]] = [[]]
@@ -223,7 +230,7 @@ class Code:
         if lanes == 1:
             return start
         counts = tirx.Ramp(tirx.const(0, start.dtype), tirx.const(1, start.dtype), lanes)
-        if self.evens_first:
+        if self.lowering.evens_first:
             counts = tirx.Shuffle([counts], [*range(0, lanes, 2), *range(1, lanes, 2)])
         return start + Value(self, counts, start.dtype, lanes) * stride
 
@@ -232,7 +239,7 @@ class Code:
         lanes = words.lanes
         if lanes == 1:
             return (words >> 16).to("uint16")
-        if self.evens_first:
+        if self.lowering.evens_first:
             evens, odds = words.part(0, lanes // 2), words.part(lanes // 2, lanes // 2)
             return ((evens >> 16) | (odds & _HIGH_HALF)).bits_as("uint16", lanes)
         # As a shuffle, one instruction packs two registers.
@@ -242,7 +249,7 @@ class Code:
     def as_high_half(self, halves: Value) -> Value:
         """uint32 words with these top 16 bits, and zeros below."""
         lanes = halves.lanes
-        if lanes == 1 or not self.evens_first:
+        if lanes == 1 or not self.lowering.evens_first:
             return halves.to("uint32") << 16
         pairs = halves.bits_as("uint32", lanes // 2)
         both = [(pairs << 16).expr, (pairs & _HIGH_HALF).expr]
@@ -303,6 +310,18 @@ class Code:
     def once(self) -> Iterator[None]:
         """Where many threads run the function together, as on a GPU, only one runs this block."""
         yield
+
+    @contextmanager
+    def one_lane(self) -> Iterator[None]:
+        """For a store to memory that the whole warp reads, before and afterwards."""
+        yield
+
+    def barrier(self) -> None:
+        """Orders the warp's accesses to memory."""
+
+    def across_warp(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """The threads' values combined in a fixed order. Each must call it, and gets the same result."""
+        return value
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:

@@ -35,14 +35,20 @@ class Job:
         if node.op in CONDITIONS:
             return stored.differs(0.0)
         value = stored.to(self.kernel.spec.compute_dtype)
-        return value.is_number().select(value, math.nan)  # a tidy one: see Code.tidy_nans
+        return value.is_number().select(value, math.nan)  # a tidy one: see Lowering.tidy_nans
+
+    def lines_per_segment(self) -> Value:
+        return (self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)).at_least(1)
+
+    def segments(self) -> Value:
+        lines = self.lines_per_segment()
+        return (self.words.load(Column.END) + lines - 1) // lines
 
     def partial_sums(self, count: int) -> list[Value]:
         """The first `count` partial sums, each added up in the order of the segments."""
-        lines = (self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)).at_least(1)
         partials, stride = self.array(Column.PARTIALS, "float64"), partial_width(self.kernel.layout.sums)
         totals = [Cell(self.code.value(0.0, "float64")) for _ in range(count)]
-        with self.code.loop(0, (self.words.load(Column.END) + lines - 1) // lines) as segment:
+        with self.code.loop(0, self.segments()) as segment:
             for place, total in enumerate(totals):
                 total.set(total.get() + partials.load(segment * stride + place))
         return [total.get() for total in totals]
@@ -112,10 +118,10 @@ def _copy_or_compute(job: Job, previous: Job) -> None:
         _compute(job, 0, ())
 
 
-def combine(job: Job) -> None:
+def combine(job: Job, stage: int) -> None:
     """Compute the coefficients that depend on sums over the tensor."""
     with job.code.when(job.active()):
-        _compute(job, 1, job.partial_sums(job.kernel.layout.sums))
+        _compute(job, stage, job.partial_sums(job.kernel.trace.places(stage).stop))
 
 
 def _compute(job: Job, stage: int, sums: Sequence[Value]) -> None:

@@ -1,35 +1,18 @@
 """The element stage: load, widen, apply the rule, round and store. It knows nothing of loops."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 
 from ...runtime.abi.job import Column
-from ...runtime.abi.spec import HIDDEN, LOW, MASTER, StoredState
+from ...runtime.abi.spec import LOW, MASTER, StoredState
 from ..formats import storage
 from ..formats.minifloat import Coding, Minifloat
-from ..formats.noise import Noise, next_key
+from ..formats.noise import next_key
 from ..front.graph import Node
-from ..ir.emit import Array, Value
+from ..ir.emit import Value
 from ..ir.evaluate import Evaluation
 from .coefficients import Job
-
-
-@dataclass
-class Place:
-    """`lanes` neighbouring elements, and all that the iteration knows about them."""
-
-    index: Value  # in the state arrays
-    weight_index: Value
-    lanes: int
-    gradient: Callable[[], Value]
-    key: Value
-    row_values: Mapping[Node | str, Value] = field(default_factory=dict)  # row means, per-row states by name
-    scales: Mapping[str, Value] = field(default_factory=dict)  # of the 8-bit states in this block
-
-    @cached_property
-    def noise(self) -> Noise:
-        return Noise(self.key, self.index, self.lanes)
+from .lines import Line, Lines, Place
 
 
 class Element:
@@ -37,29 +20,14 @@ class Element:
 
     def __init__(self, job: Job) -> None:
         self.code, self.trace, self.spec = job.code, job.kernel.trace, job.kernel.spec
-        layout = job.kernel.layout
-        self._declared = job.kernel.states
-        self.states = {state.name: state for state in layout.states}
-        self.blocked = {s.name: Minifloat(s.nonnegative) for s in layout.states if s.format == "8bit"}
-        self.weight = job.array(Column.WEIGHT, storage.container(self.spec.dtype))
-        self.gradient = job.array(Column.GRAD, storage.container(self.spec.grad_dtype))
-        self.out = job.array(Column.OUT, storage.container(self.spec.grad_dtype))
-        self.slots: dict[str, Array] = {
-            slot.name: job.array(Column.SLOTS + place, storage.container(slot.dtype))
-            for place, slot in enumerate(layout.slots)
-        }
-        self.element_slots = [slot.name for slot in layout.slots if slot.per == "element"]
+        self.lines, self._declared = Lines(job), job.kernel.states
+        self.states = {state.name: state for state in job.kernel.layout.states}
+        self.blocked = {s.name: Minifloat(s.nonnegative) for s in self.states.values() if s.form.blocked}
+        self.per_row = [name for name, state in self.states.items() if state.per_row]
+        self._columns = self.lines.columns
         self._coefficients = {node: job.coefficient(node) for node in self.trace.coefficients}
-        # When all inputs are this narrow, no NaN has low bits, and rounding to bfloat16 needs no guard.
-        formats = {self.spec.dtype, self.spec.grad_dtype, *(state.format for state in layout.states)}
-        narrow = formats <= {"bfloat16", "8bit"} and self.spec.weights not in HIDDEN
-        self._tidy = narrow and self.code.tidy_nans
-        self.code.evens_first = narrow
-
-    def load_gradient(self, index: Value, lanes: int) -> Value:
-        return storage.widen(self.gradient.load(index, lanes), self.spec.grad_dtype).to(
-            self.spec.compute_dtype
-        )
+        # When all inputs are narrow, no NaN has low bits, and rounding to bfloat16 needs no guard.
+        self._tidy = job.kernel.narrow and self.code.lowering.tidy_nans
 
     def evaluation(self, place: Place) -> Evaluation:
         """Evaluates nodes at `place`, loading what they need. Results may be scalars."""
@@ -73,7 +41,7 @@ class Element:
                 case "state", str(name):
                     return self._load_state(self.states[name], place)
                 case "row_mean", _:
-                    return place.row_values[node]
+                    return place.line.row_values[node]
             return self._coefficients.get(node)
 
         return Evaluation(self.code, self.spec.compute_dtype, given)
@@ -90,30 +58,32 @@ class Element:
         }
         if self.spec.mode == "out":
             narrowed = result if self.spec.grad_dtype == "float64" else result.to("float32")
-            self.out.store(place.index, storage.nearest(narrowed, self.spec.grad_dtype))
+            place.store(Column.OUT, storage.nearest(narrowed, self.spec.grad_dtype))
         else:
             self._store_weight(place, result)
         for name, value in new.items():
             if name not in self.blocked:
-                self.slots[name].store(place.index, self._rounded(name, place, value.spread(place.lanes)))
+                place.store(self._columns[name], self._rounded(name, place, value.spread(place.lanes)))
         return {
             name: form.rounded(new[name].to("float32").spread(place.lanes), self._random(name, place))
             for name, form in self.blocked.items()
         }
 
-    def block_coding(self, name: str, scale_byte: Value, first: Place) -> Coding:
-        """How to encode the block that starts at `first`."""
-        drawn = self._random(name, replace(first, lanes=1, key=next_key(first.key ^ -1)))
+    def block_coding(self, name: str, scale_byte: Value, line: Line, start: Value) -> Coding:
+        """How to encode the block at `start`."""
+        drawn = self._random(name, Place(replace(line, key=next_key(line.key ^ -1)), start, 1))
         return self.blocked[name].coding(scale_byte, drawn)
 
-    def store_blocked(self, name: str, place: Place, rounded: Value, coding: Coding) -> None:
-        self.slots[name].store(place.index, self.blocked[name].encode(rounded, coding))
+    def load_row_states(self, line: Line) -> None:
+        line.row_values |= {name: line.arrays[self._columns[name]].load(line.row) for name in self.per_row}
 
-    def store_row_states(self, place: Place, row: Value) -> None:
-        evaluate = self.evaluation(place)
-        for name, state in self.states.items():
-            if state.per_row:
-                self.slots[name].store(row, storage.flushed(evaluate(self.trace.states[name])))
+    def store_row_states(self, line: Line) -> None:
+        evaluate = self.evaluation(Place(line, self.code.value(0, "int64"), 1))
+        with self.code.one_lane():
+            for name in self.per_row:
+                line.arrays[self._columns[name]].store(
+                    line.row, storage.flushed(evaluate(self.trace.states[name]))
+                )
 
     def _random(self, name: str, place: Place) -> storage.Random | None:
         """None for a state that rounds to nearest."""
@@ -122,19 +92,17 @@ class Element:
         return partial(place.noise.bits, list(self.states).index(name))
 
     def _load_weight(self, place: Place) -> Value:
-        stored = self.weight.load(place.weight_index, place.lanes)
+        stored = place.load(Column.WEIGHT)
         if self.spec.weights == "split":
-            return storage.join(stored, self.slots[LOW].load(place.index, place.lanes))
+            return storage.join(stored, place.load(self._columns[LOW]))
         if self.spec.weights == "master":
-            return storage.followed(
-                stored, self.slots[MASTER].load(place.index, place.lanes), self.spec.dtype
-            )
+            return storage.followed(stored, place.load(self._columns[MASTER]), self.spec.dtype)
         return storage.widen(stored, self.spec.dtype)
 
     def _store_weight(self, place: Place, value: Value) -> None:
         if self.spec.weights == "split":
             stored, low = storage.split(value)
-            self.slots[LOW].store(place.index, low)
+            place.store(self._columns[LOW], low)
         elif self.spec.weights == "stochastic":
             stored = storage.stochastic(
                 value, self.spec.dtype, partial(place.noise.bits, len(self.states)), self._tidy
@@ -142,17 +110,16 @@ class Element:
         else:
             stored = storage.nearest(value, self.spec.dtype, self._tidy)
         if self.spec.weights == "master":
-            self.slots[MASTER].store(place.index, value)
-        self.weight.store(place.weight_index, stored)
+            place.store(self._columns[MASTER], value)
+        place.store(Column.WEIGHT, stored)
 
     def _load_state(self, state: StoredState, place: Place) -> Value:
         if state.per_row:
-            return place.row_values[state.name]
-        stored = self.slots[state.name].load(place.index, place.lanes)
+            return place.line.row_values[state.name]
+        stored = place.load(self._columns[state.name])
         if state.name in self.blocked:
-            return (
-                self.blocked[state.name].decode(stored, place.scales[state.name]).to(self.spec.compute_dtype)
-            )
+            scale = place.scales[self._columns[state.name]]
+            return self.blocked[state.name].decode(stored, scale).to(self.spec.compute_dtype)
         return storage.widen(stored, state.format).to(self.spec.compute_dtype)
 
     def _rounded(self, name: str, place: Place, value: Value) -> Value:

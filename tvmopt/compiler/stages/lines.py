@@ -1,16 +1,66 @@
 """Finds a line's elements and gradient, for dense and for row gradients."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from ...runtime.abi.formats import BLOCK
 from ...runtime.abi.job import Column
-from ...runtime.abi.spec import BLOCK
-from ..formats import noise
+from ..formats import noise, storage
 from ..front.graph import Node
 from ..ir.emit import Array, Cell, Value
 from .coefficients import Job
-from .element import Element, Place
+
+
+class Access:
+    """Reaches the arrays with an item for each element, by their columns. This one goes to memory."""
+
+    def load(self, place: "Place", column: int) -> Value:
+        return place.line.arrays[column].load(place.line.start_in(column) + place.offset, place.lanes)
+
+    def store(self, place: "Place", column: int, item: Value) -> None:
+        place.line.arrays[column].store(place.line.start_in(column) + place.offset, item)
+
+
+MEMORY = Access()
+
+
+@dataclass
+class Place:
+    """`lanes` neighbouring elements of a line."""
+
+    line: "Line"
+    offset: Value
+    lanes: int
+    scales: Mapping[int, Value] = field(default_factory=dict)  # this block's bytes, by their states' columns
+    access: Access = MEMORY
+
+    def load(self, column: int) -> Value:
+        return self.access.load(self, column)
+
+    def store(self, column: int, item: Value) -> None:
+        self.access.store(self, column, item)
+
+    @cached_property
+    def noise(self) -> noise.Noise:
+        return noise.Noise(self.line.key, self.line.start + self.offset, self.lanes)
+
+    def gradient(self) -> Value:
+        line, code, spec = self.line, self.offset.code, self.line.lines.spec
+        first = storage.widen(self.load(Column.GRAD), spec.grad_dtype).to(spec.compute_dtype)
+        if line.more is None:
+            return first
+        merged = Cell(first)
+        with code.when(line.more >= 0):
+            # In float64, so that a row named a million times is as exact as one named twice.
+            total = Cell(first.to("float64"))
+            with code.follow(line.more) as position:
+                addend = line.arrays[Column.GRAD].load(position.get() * line.length + self.offset, self.lanes)
+                total.set(total.get() + storage.widen(addend, spec.grad_dtype).to("float64"))
+                position.set(line.lines.following.load(position.get()))
+            merged.set(total.get().to(first.dtype))
+        return merged.get()
 
 
 @dataclass
@@ -21,41 +71,43 @@ class Line:
     row: Value
     length: Value
     start: Value  # in the state arrays
-    weight_start: Value
-    gradient_start: Value
+    starts: Mapping[int, Value]  # in the arrays where it differs
     key: Value
     more: Value | None = None  # the next position to merge into the gradient, or -1
-    row_values: dict[Node | str, Value] = field(default_factory=dict)
+    row_values: dict[Node | str, Value] = field(default_factory=dict)  # row means, per-row states by name
 
-    def place(self, offset: Value, lanes: int, scales: Mapping[str, Value] | None = None) -> Place:
-        indices = self.start + offset, self.weight_start + offset
-        return Place(
-            *indices, lanes, lambda: self._gradient(offset, lanes), self.key, self.row_values, scales or {}
-        )
+    @property
+    def arrays(self) -> dict[int, Array]:
+        return self.lines.arrays
 
-    def _gradient(self, offset: Value, lanes: int) -> Value:
-        element, code = self.lines.element, offset.code
-        first = element.load_gradient(self.gradient_start + offset, lanes)
-        if self.more is None:
-            return first
-        merged = Cell(first)
-        with code.when(self.more >= 0):
-            # In float64, so that a row named a million times is as exact as one named twice.
-            total = Cell(first.to("float64"))
-            with code.follow(self.more) as position:
-                addend = element.load_gradient(position.get() * self.lines.width + offset, lanes)
-                total.set(total.get() + addend.to("float64"))
-                position.set(self.lines.following.load(position.get()))
-            merged.set(total.get().to(first.dtype))
-        return merged.get()
+    def start_in(self, column: int) -> Value:
+        return self.starts.get(column, self.start)
+
+    def block(self, offset: Value) -> Value:
+        """Which scale byte goes with an element."""
+        return self.row * ((self.lines.width + (BLOCK - 1)) // BLOCK) + offset // BLOCK
+
+    def scales(self, offset: Value) -> dict[int, Value]:
+        return {column: self.arrays[column + 1].load(self.block(offset)) for column in self.lines.blocked}
 
 
 class Lines:
     """The lines of a job. Make one outside the loops."""
 
     def __init__(self, job: Job) -> None:
-        self.element, self._code = Element(job), job.code
-        self.sparse = job.kernel.spec.mode == "rows"
+        self._code, self.spec, layout = job.code, job.kernel.spec, job.kernel.layout
+        self.sparse = self.spec.mode == "rows"
+        slots = dict(enumerate(layout.slots, Column.SLOTS))
+        self.columns = {slot.name: column for column, slot in slots.items()}
+        dtypes = {Column.WEIGHT: self.spec.dtype, Column.GRAD: self.spec.grad_dtype}
+        dtypes |= {Column.OUT: self.spec.grad_dtype} if self.spec.mode == "out" else {}
+        # The columns of the arrays with an item for each element, and of those whose scales are the next.
+        self.streams = [*dtypes, *(column for column, slot in slots.items() if slot.per == "element")]
+        self.blocked = [self.columns[state.name] for state in layout.states if state.form.blocked]
+        dtypes |= {column: slot.dtype for column, slot in slots.items()}
+        self.arrays = {
+            column: job.array(column, storage.container(dtype)) for column, dtype in dtypes.items()
+        }
         self.width, self._count, self._key = map(job.words.load, (Column.WIDTH, Column.COUNT, Column.KEY))
         self._rows, self._heads = job.array(Column.ROWS, "int64"), job.array(Column.HEADS, "int64")
         self.following: Array = job.array(Column.NEXT, "int64")
@@ -68,7 +120,7 @@ class Lines:
             head = self._heads.load(number)
             return self._listed(number, head, self.following.load(head), self._key)
         start = number * self.width
-        return Line(self, number, (self._count - start).at_most(self.width), start, start, start, self._key)
+        return Line(self, number, (self._count - start).at_most(self.width), start, {}, self._key)
 
     @contextmanager
     def updates(self, number: Value) -> Iterator[Line]:
@@ -85,56 +137,6 @@ class Lines:
 
     def _listed(self, number: Value, position: Value, more: Value, key: Value) -> Line:
         row = self._rows.load(number)
-        starts = (line * self.width for line in (row, self._packed.select(number, row), position))
-        return Line(self, row, self.width, next(starts), next(starts), next(starts), key, more)
-
-
-class Scales:
-    """The scale bytes of a line's 8-bit blocks."""
-
-    def __init__(self, line: Line) -> None:
-        self._element = line.lines.element
-        self._first = line.row * ((line.lines.width + (BLOCK - 1)) // BLOCK)
-
-    def _bytes(self, name: str) -> Array:
-        return self._element.slots[self._element.states[name].scale]
-
-    def at(self, offset: Value) -> dict[str, Value]:
-        block = self._first + offset // BLOCK
-        return {
-            name: form.scale(self._bytes(name).load(block)) for name, form in self._element.blocked.items()
-        }
-
-    def store(self, name: str, offset: Value, byte: Value) -> None:
-        self._bytes(name).store(self._first + offset // BLOCK, byte)
-
-
-def load_row_states(line: Line) -> None:
-    element = line.lines.element
-    for name, state in element.states.items():
-        if state.per_row:
-            line.row_values[name] = element.slots[name].load(line.row)
-
-
-def reduced_terms(line: Line, reductions: Sequence[Node]) -> Callable[[Place], list[Value]]:
-    def terms(place: Place) -> list[Value]:
-        evaluate = line.lines.element.evaluation(place)
-        return [evaluate(node.args[0]) for node in reductions]
-
-    return terms
-
-
-def set_row_means(line: Line, means: Sequence[Node], totals: Sequence[Value]) -> None:
-    dtype = line.lines.element.spec.compute_dtype
-    for node, total in zip(means, totals, strict=True):
-        line.row_values[node] = (total / line.length.to("float64")).to(dtype)
-
-
-def norm_terms(place: Place) -> list[Value]:
-    """The gradient's square and, for a float64 one, a term that is NaN unless it is finite.
-
-    Squares of float32 values can't overflow float64, so there the one sum shows NaN and infinity too.
-    """
-    gradient = place.gradient()
-    g = gradient.to("float64")
-    return [g * g, g * 0.0] if gradient.dtype == "float64" else [g * g]
+        weight = self._packed.select(number, row) * self.width
+        starts = {Column.WEIGHT: weight, Column.GRAD: position * self.width}
+        return Line(self, row, self.width, row * self.width, starts, key, more)

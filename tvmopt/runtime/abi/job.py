@@ -25,7 +25,7 @@ class Column:
     NEXT = 12  # position -> next position that names the same row, or -1
     SEQUENTIAL = 13  # whether each position is an update of its own
     PACKED = 14  # whether WEIGHT holds just the listed rows, line after line
-    # Written by the PREPARE phase:
+    # Written by the pass "prepare":
     ACTIVE = 15
     KEY = 16
     SCALE = 17
@@ -41,27 +41,14 @@ class Clock:
 class GateWord:
     """The float64 values that decide clipping and skipping for a whole step."""
 
-    SQUARES = 0  # TOTAL adds the gradients' squares here,
+    SQUARES = 0  # "total" adds the gradients' squares here,
     POISON = 1  # and makes this nonzero if any gradient is NaN or infinite
     MAX_NORM = 2  # infinite for no clipping
     SKIP_NONFINITE = 3
     UNSCALE = 4  # multiplies every gradient
-    NORM = 5  # PREPARE writes this and the next
+    NORM = 5  # "prepare" writes this and the next
     SKIPPED = 6
     SIZE = 7
-
-
-class Phase:
-    """One call runs any set of phases, in this order."""
-
-    MEASURE = 1  # the gradient's squares, by segment
-    TOTAL = 2  # add those to the gate
-    PREPARE = 4  # advance the clock and compute coefficients
-    REDUCE = 8  # the rule's own sums, by segment
-    COMBINE = 16  # coefficients that depend on those
-    UPDATE = 32
-    NORM = MEASURE | TOTAL
-    STEP = PREPARE | REDUCE | COMBINE | UPDATE
 
 
 def lines_per_segment(width: int) -> int:

@@ -9,31 +9,19 @@ from typing import Any
 import numpy as np
 
 from ..errors import InvalidTypeError, InvalidValueError, unknown
+from .formats import FORMATS, ITEMSIZE, Format
 from .job import Column
+from .passes import Pass
 from .signature import tupled
 
-ITEMSIZE = {
-    "float64": 8,
-    "float32": 4,
-    "bfloat16": 2,
-    "float16": 2,
-    "int64": 8,
-    "int32": 4,
-    "int16": 2,
-    "uint8": 1,
-}
-DTYPES = ("float32", "bfloat16", "float16", "float64")
 WEIGHTS = ("split", "master", "stochastic", "nearest")
-STATES = ("float32", "bfloat16", "float16", "8bit")
 DUPLICATES = ("sum", "sequential")
-BLOCK = 256  # elements that share one 8-bit scale
 
 LOW, MASTER = "weight_low", "weight_master"
 HIDDEN = {"split": (LOW, "int16"), "master": (MASTER, "float32")}
 
-_SHORT = {"float64": "f64", "float32": "f32", "bfloat16": "bf16", "float16": "f16", "8bit": "8bit"}
 _SPELLINGS = {
-    **{short: name for name, short in _SHORT.items()},
+    **{form.short: name for name, form in FORMATS.items()},
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "double": "float64",
     "half": "float16",
@@ -76,9 +64,9 @@ class Spec:
     @property
     def name(self) -> str:
         """A C identifier, such as adamw_amsgrad_bf16_split_state_8bit_rows."""
-        parts = [self.rule.replace(".", "_"), *self.switches, _SHORT[self.dtype], self.weights]
-        parts += ["grad", _SHORT[self.grad_dtype]] if self.grad_dtype != self.dtype else []
-        parts += ["state", _SHORT[self.state]] if self.state != "float32" else []
+        parts = [self.rule.replace(".", "_"), *self.switches, FORMATS[self.dtype].short, self.weights]
+        parts += ["grad", FORMATS[self.grad_dtype].short] if self.grad_dtype != self.dtype else []
+        parts += ["state", FORMATS[self.state].short] if self.state != "float32" else []
         parts += [self.mode] if self.mode != "dense" else []
         return "_".join(filter(None, parts))
 
@@ -97,11 +85,15 @@ class StoredState:
     """How a kernel keeps one of a rule's states."""
 
     name: str
-    format: str  # a float dtype, or "8bit"
+    format: str  # a key of FORMATS
     nonnegative: bool
     per_row: bool
     initial: float | str  # a number, or the hyperparameter that gives it
     optional: bool  # whether a hyperparameter, such as momentum, can turn it off between steps
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.format]
 
     @property
     def scale(self) -> str:
@@ -109,9 +101,8 @@ class StoredState:
 
     @property
     def slots(self) -> list["Slot"]:
-        if self.format == "8bit":
-            return [Slot(self.name, "uint8", "element"), Slot(self.scale, "uint8", "block")]
-        return [Slot(self.name, self.format, "row" if self.per_row else "element")]
+        items = Slot(self.name, self.form.dtype, "row" if self.per_row else "element")
+        return [items, Slot(self.scale, "uint8", "block")] if self.form.blocked else [items]
 
 
 @dataclass(frozen=True)
@@ -133,6 +124,7 @@ class Layout:
     sums: int  # how many sums over the tensor the rule takes
     by_row: bool  # whether the rule works on whole rows
     words: int  # in a job
+    passes: tuple[Pass, ...]
 
     @cached_property
     def slots(self) -> list[Slot]:
@@ -145,12 +137,12 @@ class Layout:
 
     @property
     def blocked(self) -> bool:
-        return any(state.format == "8bit" for state in self.states)
+        return any(state.form.blocked for state in self.states)
 
     @property
     def positional(self) -> bool:
         """Whether results depend on where an element stands, through random bits, blocks, rows or sums."""
-        narrow = any(state.format not in ("float32", "float64") for state in self.states)
+        narrow = any(state.form.bits < 32 for state in self.states)
         return narrow or self.spec.weights == "stochastic" or self.by_row or self.sums > 0
 
     def to_json(self) -> dict[str, Any]:
@@ -162,5 +154,6 @@ class Layout:
             "spec": Spec(**tupled(data["spec"])),
             "states": tuple(StoredState(**state) for state in data["states"]),
             "scalars": tuple((name, initial) for name, initial in data["scalars"]),
+            "passes": tuple(Pass(**each) for each in data["passes"]),
         }
         return cls(**{**data, **nested})

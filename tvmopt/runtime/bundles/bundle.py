@@ -25,6 +25,7 @@ class Module:
     path: Path
     layouts: dict[Spec, Layout]
     schedules: dict[Spec, dict[str, Any]]  # each with its knobs and their source
+    run_time: dict[Spec, list[int]]  # the knobs that each call passes
     sha256: str
 
     @cached_property
@@ -45,7 +46,8 @@ class Module:
 
     def kernel(self, spec: Spec) -> LoadedKernel:
         group = self.library[f"{spec.name}_group"] if spec.mode == "rows" else None
-        return LoadedKernel(self.layouts[spec], self.library[f"{spec.name}_jobs"], group, self.path)
+        jobs, knobs = self.library[f"{spec.name}_jobs"], tuple(self.run_time[spec])
+        return LoadedKernel(self.layouts[spec], jobs, knobs, group, self.path)
 
 
 class Bundle:
@@ -73,12 +75,15 @@ class Bundle:
             raise FormatError(f"{self.folder / manifest.NAME} is damaged: {error!r}") from error
 
     def _module(self, entry: dict[str, Any]) -> Module:
-        layouts = [Layout.from_json(kernel["layout"]) for kernel in entry["kernels"]]
+        kernels = [manifest.migrated(kernel, self._manifest["format"]) for kernel in entry["kernels"]]
+        layouts = {(layout := Layout.from_json(kernel["layout"])).spec: layout for kernel in kernels}
         path = manifest.checked_file(self.folder, entry["file"])
         requires = Requirements(**tupled(entry["requires"]))
-        schedules = {x.spec: kernel["schedule"] for x, kernel in zip(layouts, entry["kernels"], strict=True)}
-        by_spec = {x.spec: x for x in layouts}
-        return Module(entry["target"], requires, path, by_spec, schedules, entry["file"]["sha256"])
+        schedules, run_time = (
+            {spec: kernel[key] for spec, kernel in zip(layouts, kernels, strict=True)}
+            for key in ("schedule", "run_time")
+        )
+        return Module(entry["target"], requires, path, layouts, schedules, run_time, entry["file"]["sha256"])
 
     @property
     def rules(self) -> list[str]:

@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..abi.formats import BLOCK, ITEMSIZE
 from ..abi.signature import Signature
-from ..abi.spec import BLOCK, ITEMSIZE, Layout, Spec
+from ..abi.spec import Layout, Spec
 from ..arrays.views import CPU, CUDA, DeviceId
 from ..devices.base import LoadedKernel
 from ..errors import DeviceError, FormatError

@@ -5,14 +5,16 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..abi.passes import passes_for
 from ..errors import FileError, FormatError
 from ..files import check_format, reported
 
 NAME = "manifest.json"
-FORMAT = 1
+FORMAT = 2
 _KIND = "tvmopt bundle"
 _LARGEST = 64 << 20
 
@@ -74,6 +76,14 @@ def read(folder: Path) -> dict[str, Any]:
     if content.pop("checksum", None) != _checksum(content):
         raise FormatError(f"{path} is damaged: its checksum does not match; build the bundle again")
     return content
+
+
+def migrated(kernel: Mapping[str, Any], found: int) -> Mapping[str, Any]:
+    """A kernel's listing in today's format. Format 1 implied its passes, and compiled its knobs in."""
+    if found > 1:
+        return kernel
+    passes = [asdict(each) for each in passes_for(min(kernel["layout"]["sums"], 1))]
+    return {**kernel, "layout": {**kernel["layout"], "passes": passes}, "run_time": []}
 
 
 def record(stem: str, suffix: str, content: bytes) -> dict[str, str]:

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from ..abi.formats import DTYPES, STATES
 from ..abi.options import MOST_THREADS
 from ..abi.signature import Signature
-from ..abi.spec import DTYPES, STATES, WEIGHTS, Spec, choice
+from ..abi.spec import WEIGHTS, Spec, choice
 from ..errors import InvalidValueError, unknown
 
 _LARGEST_SIZE = 1 << 34

@@ -15,7 +15,10 @@ from ..errors import InvalidTypeError
 @dataclass(frozen=True, eq=False)
 class LoadedKernel:
     layout: Layout
-    jobs: Any  # (phases, table, count, gate, threads); a GPU's takes its launcher's record for threads
+    jobs: (
+        Any  # (phases, table, count, gate, threads, *knobs); a GPU's takes its launcher's record for threads
+    )
+    knobs: tuple[int, ...]
     group: Any  # (indices, index_bytes, count, height, workspace), for row kernels
     library: Path
 

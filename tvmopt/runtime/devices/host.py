@@ -17,10 +17,10 @@ _allocations = itertools.count()
 
 class _Launcher:
     def __init__(self, kernel: LoadedKernel, table: np.ndarray) -> None:
-        self._jobs, self._table, self._address = kernel.jobs, table, table.ctypes.data
+        self._kernel, self._table, self._address = kernel, table, table.ctypes.data
 
     def run(self, phases: int, gate: int, threads: int) -> None:
-        self._jobs(phases, self._address, len(self._table), gate, threads)
+        self._kernel.jobs(phases, self._address, len(self._table), gate, threads, *self._kernel.knobs)
 
 
 class Host:

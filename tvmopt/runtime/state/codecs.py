@@ -1,11 +1,15 @@
-"""Converts stored state between formats, for checkpoints. Steps never come here: see compiler/storage.py."""
+"""Converts stored state between formats, for checkpoints. Steps never come here: see compiler/formats.
+
+It is not generated code, since a checkpoint may be in a format for which the bundle has no kernel.
+"""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from ..abi.spec import BLOCK, StoredState
+from ..abi.formats import BLOCK, MINIFLOAT
+from ..abi.spec import StoredState
 from ..arrays.views import numpy_dtype
 
 _TINY = np.finfo(np.float32).tiny
@@ -37,7 +41,7 @@ def decode(state: StoredState, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     stored = arrays[state.name]
     if stored.dtype != np.uint8:
         return stored if stored.dtype == np.float64 else stored.astype(np.float32)
-    top, scales = 0xFF if state.nonnegative else 0x7F, arrays[state.scale]
+    top, scales = MINIFLOAT.top_code(state.nonnegative), arrays[state.scale]
     blocks = _blocks(stored, scales.ndim == 2).astype(np.uint32)
     codes = blocks & top
     bits = np.where(
@@ -49,19 +53,20 @@ def decode(state: StoredState, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def encode(state: StoredState, values: np.ndarray, by_row: bool) -> dict[str, np.ndarray]:
     """The arrays that hold `values` in the state's format, rounded to nearest."""
+    form = state.form
     with np.errstate(all="ignore"):
-        if state.format == "8bit":
+        if form.blocked:
             codes, scales = _quantised(_blocks(values.astype(np.float32), by_row), state.nonnegative)
             shaped = scales.reshape(scale_shape(values.shape, by_row))
             return {state.name: _unblocked(codes, values.shape), state.scale: shaped}
-        if state.format == "float16":
-            values = np.where(np.isfinite(values), np.clip(values, -65504, 65504), values)
-            values = np.where(state.nonnegative & (values >= _TINY), np.maximum(values, 2.0**-24), values)
+        if form.least:
+            values = np.where(np.isfinite(values), np.clip(values, -form.largest, form.largest), values)
+            values = np.where(state.nonnegative & (values >= _TINY), np.maximum(values, form.least), values)
         return {state.name: np.asarray(values).astype(numpy_dtype(state.format))}
 
 
 def _quantised(blocks: np.ndarray, nonnegative: bool) -> tuple[np.ndarray, np.ndarray]:
-    top, size = 0xFF if nonnegative else 0x7F, np.abs(blocks)
+    top, size = MINIFLOAT.top_code(nonnegative), np.abs(blocks)
     finite = np.isfinite(size)
     steps = (np.where(finite, size, np.float32(0)).view(np.int32) + (1 << 19)) >> 20  # eighths of a binade
     scales = np.maximum((steps.max(axis=-1) - (top - 1) + 7) >> 3, 1)

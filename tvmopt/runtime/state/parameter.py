@@ -8,21 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..abi.formats import DTYPES, ITEMSIZE, STATES
 from ..abi.job import FLAT_WIDTH, Clock
-from ..abi.spec import (
-    DTYPES,
-    DUPLICATES,
-    HIDDEN,
-    ITEMSIZE,
-    STATES,
-    WEIGHTS,
-    Layout,
-    Slot,
-    Spec,
-    StoredState,
-    choice,
-    weight_format,
-)
+from ..abi.spec import DUPLICATES, HIDDEN, WEIGHTS, Layout, Slot, Spec, StoredState, choice, weight_format
 from ..arrays.overlap import check_distinct_elements
 from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_major, view_of
 from ..devices import device_for
@@ -209,7 +197,7 @@ class Parameter:
     def _end_blocks_at_rows(self) -> None:
         buffers = dict(self.buffers)
         for state in self.states.values():
-            if state.format != "8bit":
+            if not state.form.blocked:
                 continue
             codes, scales = state.slots
             old_scales = self.read(scales)

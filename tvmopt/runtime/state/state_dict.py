@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ..abi.formats import DTYPES
 from ..abi.job import Clock
 from ..abi.signature import parse_number
-from ..abi.spec import DTYPES, LOW, MASTER, StoredState
+from ..abi.spec import LOW, MASTER, StoredState
 from ..arrays.views import row_major, view_of
 from ..devices import device_for
 from ..errors import FormatError, MissingKernelError
@@ -50,15 +51,13 @@ def prepare_import(parameter: Parameter, entry: Any) -> Callable[[], None]:
     _check_arrays(parameter, states, arrays, where)
 
     ranks = {
-        arrays[state.scale].ndim
-        for state in states.values()
-        if state.scale in arrays and state.format == "8bit"
+        arrays[state.scale].ndim for state in states.values() if state.scale in arrays and state.form.blocked
     }
     by_row = parameter.first_layout.by_row or 2 in ranks
     converted = _hidden(parameter, arrays)
     for state in states.values():
         converted |= _converted(state, arrays, by_row)
-    narrow = any(state.format == "8bit" for state in states.values())
+    narrow = any(state.form.blocked for state in states.values())
     order = row_major(parameter.shape) if narrow else parameter.order
     buffers = {
         slot.name: parameter.buffer_of(slot, converted[slot.name], order)
@@ -150,7 +149,7 @@ def _check_arrays(
 
 def _converted(state: StoredState, arrays: Mapping[str, np.ndarray], by_row: bool) -> dict[str, np.ndarray]:
     same_blocks = state.scale in arrays and (arrays[state.scale].ndim == 2) == by_row
-    if arrays[state.name].dtype.name == state.format or (state.format == "8bit" and same_blocks):
+    if arrays[state.name].dtype.name == state.format or (state.form.blocked and same_blocks):
         return {slot.name: arrays[slot.name] for slot in state.slots}
     return codecs.encode(state, codecs.decode(state, arrays), by_row)
 

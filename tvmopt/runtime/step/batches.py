@@ -1,4 +1,4 @@
-"""Builds job tables from checked tasks, and runs them. Arrays that a kernel can't walk are staged."""
+"""Runs checked tasks, a table at a time. Arrays that a kernel can't walk are staged."""
 
 import copy
 import functools
@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from ..abi.job import SEGMENT, Column, Phase, lines_per_segment, partial_width
+from ..abi.job import SEGMENT, Column, lines_per_segment
+from ..abi.passes import Pass, Phase
 from ..arrays.views import CPU, View
 from ..devices import device_for
 from ..devices.base import LoadedKernel
+from .table import Job, job_table
 from .tasks import Task
 
 if TYPE_CHECKING:
     from ..devices.cuda.launcher import GpuLauncher, Outcome
 
 _STAGED_SEGMENTS, _GPU_STAGED_SEGMENTS = 16, 256  # a piece must fit a cache, or be worth its launches
-_SWEEPS = (Phase.MEASURE, Phase.REDUCE, Phase.UPDATE)
-_PHASES = (Phase.MEASURE, Phase.TOTAL, Phase.PREPARE, Phase.REDUCE, Phase.COMBINE, Phase.UPDATE)
 
 
 class Batch:
@@ -30,17 +30,7 @@ class Batch:
         self.layout, self.device_id = kernel.layout, tasks[0].parameter.device_id
         self._kernel, self.indices = kernel, [task.index for task in tasks]
         self._buffers = [task.parameter.buffers for task in tasks]
-        rows, partial_bytes = [], 0
-        for task in tasks:
-            rows.append(row := _job(task, partial_bytes))
-            partial_bytes += (
-                -(-row[Column.END] // lines_per_segment(row[Column.WIDTH]))
-                * 8
-                * partial_width(self.layout.sums)
-            )
-        self._partials = device.allocate(partial_bytes)
-        table = np.array(rows, np.int64)
-        table[:, Column.PARTIALS] += self._partials.address
+        table, self._partials = job_table(device, self.layout, [*map(_job, tasks)])
         self._launcher_for = functools.partial(device.launcher, kernel)
         self._use(table)
 
@@ -83,23 +73,15 @@ class Batch:
         return cast("GpuLauncher", self._launcher).outcome()
 
 
-def _job(task: Task, partials: int) -> list[int]:
-    parameter, layout, groups = task.parameter, task.kernel.layout, task.groups
-    job = [0] * layout.words
-    count, width = parameter.size, parameter.line_width
+def _job(task: Task) -> Job:
+    parameter, groups = task.parameter, task.groups
+    slots = [parameter.buffers[slot.name].address for slot in task.kernel.layout.slots]
+    arrays = task.weight.address, task.grad.address, parameter.clock.address
+    job = Job(parameter.size, parameter.line_width, *arrays, parameter.stream, slots)
+    job.out = task.out.address if task.out else 0
     if groups:
-        count, width = groups.count * parameter.row_width, max(1, parameter.row_width)
-        job[Column.ROWS], job[Column.HEADS], job[Column.NEXT] = groups.rows, groups.heads, groups.following
-        job[Column.SEQUENTIAL] = parameter.sequential
-    job[Column.COUNT], job[Column.WIDTH], job[Column.END] = count, width, -(-count // width)
-    job[Column.WEIGHT], job[Column.GRAD] = task.weight.address, task.grad.address
-    job[Column.OUT] = task.out.address if task.out else 0
-    job[Column.CLOCK], job[Column.PARTIALS], job[Column.STREAM] = (
-        parameter.clock.address,
-        partials,
-        parameter.stream,
-    )
-    job[Column.SLOTS : layout.hyper_column] = [parameter.buffers[slot.name].address for slot in layout.slots]
+        job.count, job.width = groups.count * parameter.row_width, max(1, parameter.row_width)
+        job.lists, job.sequential = (groups.rows, groups.heads, groups.following), parameter.sequential
     return job
 
 
@@ -124,15 +106,17 @@ class StagedBatch(Batch):
         }
 
     def run(self, phases: int, gate: int, threads: int) -> None:
-        for phase in _PHASES:
-            if phase & phases and (phase != Phase.REDUCE or self.layout.sums):
-                (self._sweep if phase in _SWEEPS else super().run)(phase, gate, threads)
+        for each in self.layout.passes:
+            if each.bit & phases and each.reads:
+                self._sweep(each, gate, threads)
+            elif each.bit & phases:
+                super().run(each.bit, gate, threads)
 
-    def _sweep(self, phase: int, gate: int, threads: int) -> None:
+    def _sweep(self, sweep: Pass, gate: int, threads: int) -> None:
         job, width = self.table[0], self._width
         lines = int(job[Column.END])
         # The result is staged in too: a skipped step must put back what was there.
-        needed = [column for column in self._staged if phase != Phase.MEASURE or column == Column.GRAD]
+        needed = [column for column in self._staged if sweep.reads == "all" or column == Column.GRAD]
         for begin in range(0, lines, self._lines):
             first = begin * width
             count = min(self._count - first, self._lines * width)
@@ -141,8 +125,8 @@ class StagedBatch(Batch):
                 view, flat = self._staged[column]
                 self._device.copy_range(self._kernel, view, first, count, flat, gather=True)
                 job[column] = flat.address - first * view.itemsize
-            super().run(phase, gate, threads)
-            if phase == Phase.UPDATE and self._result in self._staged:
+            super().run(sweep.bit, gate, threads)
+            if sweep.writes and self._result in self._staged:
                 view, flat = self._staged[self._result]
                 self._device.copy_range(self._kernel, view, first, count, flat, gather=False)
         job[Column.BEGIN], job[Column.END] = 0, lines
@@ -161,10 +145,10 @@ class PackedRowsBatch(Batch):
         self.table[0, Column.WEIGHT], self.table[0, Column.PACKED] = self._flat.address, 1
 
     def run(self, phases: int, gate: int, threads: int) -> None:
-        if phases & Phase.UPDATE:
+        if phases & Phase.STEP:
             self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=True)
         super().run(phases, gate, threads)
-        if phases & Phase.UPDATE:
+        if phases & Phase.STEP:
             self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=False)
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..abi.job import GateWord, Phase
+from ..abi.job import GateWord
+from ..abi.passes import Phase
 from ..abi.signature import Hyper, Signature, parse_flag
 from ..arrays.overlap import Access, check_disjoint
 from ..arrays.views import DeviceId, View

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..abi.formats import DTYPES
 from ..abi.signature import Signature, parse_flag
-from ..abi.spec import DTYPES
 from ..arrays.views import CPU, View, view_of
 from ..errors import InvalidTypeError, InvalidValueError, unknown
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..abi.spec import ITEMSIZE, Spec
+from ..abi.formats import ITEMSIZE
+from ..abi.spec import Spec
 from ..arrays.views import DeviceId, Rows, numpy_dtype
 from ..bundles.contents import state_bytes
 from ..devices import device_for

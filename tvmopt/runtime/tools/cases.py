@@ -15,7 +15,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..abi.spec import HIDDEN, ITEMSIZE, MASTER, Layout, Spec
+from ..abi.formats import ITEMSIZE
+from ..abi.spec import HIDDEN, MASTER, Layout, Spec
 from ..arrays.views import DeviceId, Rows
 from ..devices.base import KernelSource
 from ..errors import FormatError

@@ -10,7 +10,7 @@ DRAFT, MODULE = "manifest.draft", "module.so"
 
 
 def finish(folder: Path) -> None:
-    content = json.loads((folder / DRAFT).read_bytes())
+    content = {"format": 1, **json.loads((folder / DRAFT).read_bytes())}  # later drafts name theirs
     [entry] = content["modules"]
     entry["file"] = manifest.record(entry["target"], ".so", (folder / MODULE).read_bytes())
     (folder / MODULE).replace(folder / entry["file"]["name"])

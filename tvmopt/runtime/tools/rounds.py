@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..abi.job import FLAT_WIDTH, Clock, Column, GateWord, Phase, lines_per_segment, partial_width
+from ..abi.formats import BLOCK, ITEMSIZE
+from ..abi.job import FLAT_WIDTH, Clock, GateWord
+from ..abi.passes import Phase
 from ..abi.signature import Signature
-from ..abi.spec import BLOCK, ITEMSIZE, Layout, Spec
+from ..abi.spec import Layout, Spec
 from ..arrays.views import CPU, CUDA, numpy_dtype
 from ..bundles import contents
 from ..bundles.bundle import Bundle, BundledRule, Module
@@ -22,6 +24,7 @@ from ..errors import BuildError, DeviceError, FormatError
 from ..files import replacing
 from ..step.engine import default_threads
 from ..step.settings import Settings
+from ..step.table import Job, job_table
 from .scratch import options_for
 
 TIMES, TIMES_KIND, TIMES_FORMAT = "times.json", "tvmopt times", 1
@@ -80,32 +83,26 @@ class Scratch:
     def __init__(self, device: Device, signature: Signature, layout: Layout, shapes: Shapes) -> None:
         self._device, self._random, spec = device, np.random.default_rng(0), layout.spec
         self._contents: dict[Buffer, Callable[[], np.ndarray]] = {}
-        self.table = np.zeros((len(shapes), layout.words), np.int64)
         listed, width = np.array(shapes).T
         count, sparse = listed * width, spec.mode == "rows"
         height = listed * _SPREAD if sparse else listed
         size, line = height * width, width if sparse or layout.by_row else np.full_like(width, FLAT_WIDTH)
-        end = -(-count // line)
-        for column, words in {Column.COUNT: count, Column.WIDTH: line, Column.END: end}.items():
-            self.table[:, column] = words
-        self.table[:, Column.STREAM] = self._random.integers(1 << 62, size=len(shapes))
+        items = {"element": size, "row": height, "block": -(-size // line) * -(-line // BLOCK)}
+        clock = np.array([0.0] * Clock.SCALARS + [initial for _, initial in layout.scalars])
+        # Small weights, so that even 16-bit ones show a step.
+        weights = self._filled(size, self._noise(0.01, spec.dtype))
+        grads = self._filled(count, self._noise(1, spec.grad_dtype))
+        slots = [self._filled(items[slot.per], np.zeros(1, numpy_dtype(slot.dtype))) for slot in layout.slots]
+        clocks, streams = self._own([clock] * len(shapes)), self._random.integers(1 << 62, size=len(shapes))
+        jobs = [
+            Job(count[i], line[i], weights[i], grads[i], clocks[i], streams[i], [slot[i] for slot in slots])
+            for i in range(len(shapes))
+        ]
+        for job, n in zip(jobs, listed, strict=True) if sparse else ():
+            job.lists = self._own([self._random.permutation(n * _SPREAD)[:n], np.arange(n), np.full(n, -1)])
+        self.table, self._partials = job_table(device, layout, jobs)
         hypers = slice(layout.hyper_column, layout.hyper_column + signature.width)
         self.table.view(np.float64)[:, hypers] = _hyperparameters(signature, spec)
-
-        # Small weights, so that even 16-bit ones show a step.
-        self._column(Column.WEIGHT, size, self._noise(0.01, spec.dtype))
-        self._column(Column.GRAD, count, self._noise(1, spec.grad_dtype))
-        items = {"element": size, "row": height, "block": -(-size // line) * -(-line // BLOCK)}
-        for column, slot in enumerate(layout.slots, Column.SLOTS):
-            self._column(column, items[slot.per], np.zeros(1, numpy_dtype(slot.dtype)))
-        partials = [-(-lines // lines_per_segment(each)) for lines, each in zip(end, line, strict=True)]
-        self._column(Column.PARTIALS, np.array(partials) * partial_width(layout.sums), np.zeros(1))
-        clock = np.array([0.0] * Clock.SCALARS + [initial for _, initial in layout.scalars])
-        self._own(Column.CLOCK, [clock] * len(shapes))
-        if sparse:
-            self._own(Column.ROWS, [self._random.permutation(n * _SPREAD)[:n] for n in listed])
-            self._own(Column.HEADS, [np.arange(n) for n in listed])
-            self._own(Column.NEXT, [np.full(n, -1) for n in listed])
         gate = np.zeros(GateWord.SIZE)
         gate[[GateWord.MAX_NORM, GateWord.UNSCALE]] = math.inf, 1
         self.gate = self._buffer(gate.nbytes, lambda: gate)
@@ -118,17 +115,17 @@ class Scratch:
         self._contents[buffer := self._device.allocate(nbytes)] = content
         return buffer
 
-    def _column(self, column: int, items: np.ndarray, pattern: np.ndarray) -> None:
-        """An array for each job, filled with `pattern`. The gaps between them show a stray write."""
+    def _filled(self, items: np.ndarray, pattern: np.ndarray) -> list[int]:
+        """The address of an array for each job, filled with `pattern`. The gaps show a stray write."""
         spans = (items * pattern.itemsize // _LINE + 2) * _LINE
         total = int(spans.sum())
         repeated = np.resize(pattern, max(pattern.size, 4096))
         buffer = self._buffer(total, lambda: np.resize(repeated, total // pattern.itemsize))
-        self.table[:, column] = buffer.address + np.cumsum(spans) - spans
+        return (buffer.address + np.cumsum(spans) - spans).tolist()
 
-    def _own(self, column: int, arrays: Sequence[np.ndarray]) -> None:
+    def _own(self, arrays: Sequence[np.ndarray]) -> list[int]:
         whole, spans = np.concatenate(arrays), np.array([array.nbytes for array in arrays])
-        self.table[:, column] = self._buffer(whole.nbytes, lambda: whole).address + np.cumsum(spans) - spans
+        return (self._buffer(whole.nbytes, lambda: whole).address + np.cumsum(spans) - spans).tolist()
 
     def reset(self) -> None:
         for buffer, content in self._contents.items():

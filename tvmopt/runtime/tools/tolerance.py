@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..abi.formats import FORMATS
 from .cases import PATTERN, tiled
 
 # Relative to the size of the terms that a result adds.
 ARITHMETIC = {"float32": 5e-7, "float64": 2e-14}
-_SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8, "8bit": 4}
-_HALF_LARGEST, _HALF_STEP = 65504, 2.0**-24
 # A stochastic rounding has a standard deviation of at most half a step, so this is eight of them.
 _MEAN_STEPS = 4
 
@@ -48,16 +47,15 @@ class Expected:
 
     def _rounding(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The answer within the format's range, the format's step there, and the error of tiny values."""
-        answer, floor = self.answer, 0.0
-        if self.format == "8bit":
+        form = FORMATS[self.format]
+        answer, floor = self.answer, form.least
+        if form.blocked:
             answer = np.where(np.isinf(answer), np.nan, answer)
-            floor = np.abs(answer[np.isfinite(answer)]).max(initial=0) * 2.0**-14
-        if self.format == "float16":
-            floor, beyond = _HALF_STEP, np.isfinite(answer) & (np.abs(answer) > _HALF_LARGEST)
-            limit = _HALF_LARGEST if self.saturates else np.inf
-            answer = np.where(beyond, np.copysign(limit, answer), answer)
+            floor *= np.abs(answer[np.isfinite(answer)]).max(initial=0)
+        beyond = np.isfinite(answer) & (np.abs(answer) > form.largest)
+        answer = np.where(beyond, np.copysign(form.largest if self.saturates else np.inf, answer), answer)
         size = np.abs(answer) + self.slack
-        step = np.maximum(np.ldexp(1.0, np.frexp(size)[1] - _SIGNIFICANT_BITS[self.format]), floor)
+        step = np.maximum(np.ldexp(1.0, np.frexp(size)[1] - form.precision), floor)
         return answer, step, np.where(np.abs(answer) < floor, floor, 0)
 
 

@@ -1,5 +1,5 @@
 /* Checks a step's arrays against those of the last one, and writes their addresses into the job tables.
-   It only ever answers "as before" or not: runtime/binding.py makes the records, and Python explains a miss.
+   It only ever answers "as before" or not: runtime/step/binding.py makes the records, and Python explains a miss.
    It calls no Python function by name, so that the module loads into any program. */
 #include <dlpack/dlpack.h>
 #include <stddef.h>

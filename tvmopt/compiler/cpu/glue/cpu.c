@@ -1,4 +1,4 @@
-/* Whether this CPU has the bits in TVMOPT_NEEDS, which runtime/machine.py describes. */
+/* Whether this CPU has the bits in TVMOPT_NEEDS, which runtime/devices/machine.py describes. */
 #include "single.h"
 
 #ifdef __x86_64__

@@ -3,29 +3,30 @@
 
 #include "steps.h"
 
-static int tvmopt_five_integers(const TVMFFIAny *args, int count) {
-  int fitting = 0;
-  while (fitting < count && args[fitting].type_index == kTVMFFIInt) fitting++;
-  if (count == 5 && fitting == 5) return 1;
-  TVMFFIErrorSetRaisedFromCStr("TypeError", "expected five integers");
-  return 0;
+static inline int tvmopt_are_integers(const TVMFFIAny *args, int count, int expected) {
+  int fit = count == expected;
+  while (fit && count--) fit = args[count].type_index == kTVMFFIInt;
+  if (!fit) TVMFFIErrorSetRaisedFromCStr("TypeError", "this function is for the tvmopt runtime alone");
+  return fit;
 }
 
-#define TVMOPT_ENTRY(name, call)                                                      \
-  __attribute__((visibility("default"))) int __tvm_ffi_##name(                        \
-      void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) {          \
-    if (!tvmopt_five_integers(args, count)) return -1;                                \
-    call;                                                                             \
-    return 0;                                                                         \
+#define TVMOPT_EXPORT __attribute__((visibility("default")))
+#define TVMOPT_ARG(place) args[place].v_int64
+#define TVMOPT_ENTRY(name, integers, status)                                                                \
+  TVMOPT_EXPORT int __tvm_ffi_##name(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) { \
+    if (!tvmopt_are_integers(args, count, integers)) return -1;                                             \
+    result->type_index = kTVMFFIInt;                                                                        \
+    result->v_int64 = status;                                                                               \
+    return 0;                                                                                               \
   }
 
-#define TVMOPT_ARG(place) args[place].v_int64
+/* name_jobs(phases, table, count, gate, threads, tile, grain) */
+#define TVMOPT_JOBS_ENTRY(name)                                                                                   \
+  TVMOPT_ENTRY(name##_jobs, 7,                                                                                    \
+               (tvmopt_run_on(&(tvmopt_team){tvmopt_parallel, NULL, TVMOPT_ARG(4), TVMOPT_ARG(5), TVMOPT_ARG(6)}, \
+                              &name##_kernel, TVMOPT_ARG(0), TVMOPT_POINTER(TVMOPT_ARG(1)), TVMOPT_ARG(2),        \
+                              TVMOPT_POINTER(TVMOPT_ARG(3))), 0))
 
-/* name_jobs(phases, table, count, gate, threads) */
-#define TVMOPT_JOBS_ENTRY(name)                                                                             \
-  TVMOPT_ENTRY(name##_jobs, tvmopt_run(&name##_kernel, TVMOPT_ARG(0), TVMOPT_POINTER(TVMOPT_ARG(1)),        \
-                                       TVMOPT_ARG(2), TVMOPT_POINTER(TVMOPT_ARG(3)), (int)TVMOPT_ARG(4)))
-
-/* name_group(indices, index_bytes, count, height, workspace) */
-#define TVMOPT_GROUP_ENTRY(name) \
-  TVMOPT_ENTRY(name##_group, name##_group(TVMOPT_ARG(0), TVMOPT_ARG(1), TVMOPT_ARG(2), TVMOPT_ARG(3), TVMOPT_ARG(4)))
+/* name_group(indices, index_bytes, count, height, workspace), all in host memory */
+#define TVMOPT_GROUP_ENTRY(name, group) \
+  TVMOPT_ENTRY(name##_group, 5, (group(TVMOPT_ARG(0), TVMOPT_ARG(1), TVMOPT_ARG(2), TVMOPT_ARG(3), TVMOPT_ARG(4)), 0))

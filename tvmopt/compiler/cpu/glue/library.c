@@ -1,5 +1,4 @@
 /* The C library's state: a header, the tensor's scalars, then each array. It holds no pointer. */
-#include <math.h>
 #include <string.h>
 
 #include "single.h"
@@ -51,48 +50,6 @@ size_t tvmopt_workspace_bytes(const tvmopt_form *form, size_t rows, size_t width
   return bytes <= PTRDIFF_MAX ? (size_t)bytes : SIZE_MAX;
 }
 
-/* The code nearest to a magnitude, in a format with so many mantissa bits and this least normal exponent. */
-static unsigned nearest_code(double size, int bits, int least) {
-  int exponent = size < ldexp(1, least) ? least : ilogb(size);
-  return ((unsigned)(exponent - least) << bits) + (unsigned)nearbyint(ldexp(size, bits - exponent));
-}
-
-static unsigned half_code(const tvmopt_slot *slot, float value) {
-  if (slot->format == TVMOPT_AS_BFLOAT16) return (value < 0) << 15 | nearest_code(fabsf(value), 7, -126);
-  double least = slot->nonnegative && value >= 0x1p-126 ? 0x1p-24 : 0;
-  return (value < 0) << 15 | nearest_code(fmin(fmax(fabsf(value), least), 65504), 10, -14);
-}
-
-/* An 8-bit state's scales are the next slot. */
-static void fill_blocks(const tvmopt_slot *slot, tvmopt_shape shape, char *items, float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  int steps = (int)(((bits & 0x7FFFFFFF) + (1 << 19)) >> 20); /* eighths of a binade */
-  int scale = (steps - (slot->nonnegative ? 0xFE : 0x7E) + 7) / 8;
-  if (scale < 1) scale = 1;
-  int code = (steps > 8 ? steps - 8 * scale : 0) | (!slot->nonnegative && value < 0) << 7;
-  int64_t count = tvmopt_items(slot, shape);
-  memset(items, code, (size_t)count);
-  memset(items + padded(count), scale, (size_t)tvmopt_items(slot + 1, shape));
-}
-
-/* Set every item of a state to `start`, as runtime/codecs.py would encode it. */
-static void fill(const tvmopt_slot *slot, tvmopt_shape shape, char *items, double start) {
-  float single = (float)start;
-  if (slot->format == TVMOPT_AS_8BIT) {
-    fill_blocks(slot, shape, items, single);
-    return;
-  }
-  uint16_t half = slot->itemsize == 2 ? half_code(slot, single) : 0;
-  const void *item = slot->itemsize == 8 ? (void *)&start : slot->itemsize == 4 ? (void *)&single : (void *)&half;
-  for (int64_t i = 0, count = tvmopt_items(slot, shape); i < count; i++)
-    memcpy(items + i * slot->itemsize, item, slot->itemsize);
-}
-
-static double start_of(const tvmopt_slot *slot, const double *hyper) {
-  return slot->source < 0 ? slot->initial : hyper[slot->source];
-}
-
 int tvmopt_init(const tvmopt_form *form, void *state, size_t bytes, size_t rows, size_t width,
                 const double *hyper) {
   size_t needed = tvmopt_state_bytes(form, rows, width);
@@ -100,18 +57,21 @@ int tvmopt_init(const tvmopt_form *form, void *state, size_t bytes, size_t rows,
   if (needed == SIZE_MAX) return TVMOPT_BAD_SHAPE;
   if (!aligned(state)) return TVMOPT_BAD_POINTER;
   if (bytes < needed) return TVMOPT_BAD_STATE;
-  for (const tvmopt_slot *slot = form->slots; slot < form->slots + form->slot_count; slot++) {
-    double start = start_of(slot, hyper);
-    if (!isfinite(slot->format == TVMOPT_AS_FLOAT64 ? start : (float)start)) return TVMOPT_BAD_HYPER;
-    if (slot->source >= 0 && !tvmopt_in_domain(&form->domains[slot->source], start)) return TVMOPT_BAD_HYPER;
-  }
+  for (const tvmopt_slot *slot = form->slots; slot < form->slots + form->slot_count; slot++)
+    if (slot->source >= 0 && !tvmopt_in_domain(&form->domains[slot->source], hyper[slot->source]))
+      return TVMOPT_BAD_HYPER;
+  uint64_t items[form->slot_count + 1];
+  form->start(TVMOPT_ADDRESS(hyper), TVMOPT_ADDRESS(memset(items, 0, sizeof items)));
+  if (!items[form->slot_count]) return TVMOPT_BAD_HYPER;
   header *head = memset(state, 0, needed);
   head->identity = form->identity;
   head->shape = shape_of(form, rows, width);
   memcpy(head->scalars, form->scalars, 8 * form->scalar_count);
   for (int i = 0; i < form->slot_count; i++) {
-    double start = start_of(&form->slots[i], hyper);
-    if (start != 0) fill(&form->slots[i], head->shape, (char *)state + offset(form, head->shape, i), start);
+    char *array = (char *)state + offset(form, head->shape, i);
+    int size = form->slots[i].itemsize; /* every target is little-endian */
+    for (int64_t j = items[i] ? tvmopt_items(&form->slots[i], head->shape) : 0; j--;)
+      memcpy(array + j * size, &items[i], size);
   }
   return TVMOPT_OK;
 }

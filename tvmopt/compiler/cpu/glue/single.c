@@ -48,7 +48,7 @@ static int64_t grouping_words(const tvmopt_form *form, int64_t count) {
 
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   int64_t words = grouping_words(form, count), width = line_width(form, shape);
-  if (form->kernel->reduce) {
+  if (form->kernel->sums) {
     int64_t lines = rounded_up((form->mode == TVMOPT_MODE_ROWS ? count : shape.rows) * shape.width, width);
     words += rounded_up(lines, width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / width : 1) * form->kernel->partial_width;
   }
@@ -94,7 +94,7 @@ static int check(const tvmopt_form *form, tvmopt_call *call) {
   if (!tvmopt_shape_fits(form, call->shape, call->count)) return TVMOPT_BAD_SHAPE;
   if (options->threads < 0 || options->threads > TVMOPT_MOST_THREADS || options->duplicates < 0 ||
       options->duplicates > TVMOPT_SEQUENTIAL_ROWS ||
-      (form->mode == TVMOPT_MODE_ROWS && form->kernel->reduce && is_sequential(form, options)))
+      (form->mode == TVMOPT_MODE_ROWS && form->kernel->sums && is_sequential(form, options)))
     return TVMOPT_BAD_OPTION;
   int64_t workspace = tvmopt_workspace(form, call->shape, call->count);
   if (options->workspace_bytes < (uint64_t)workspace) return TVMOPT_SMALL_WORKSPACE;
@@ -133,11 +133,12 @@ int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
   job[TVMOPT_OUT] = form->mode == TVMOPT_MODE_OUT ? TVMOPT_ADDRESS(call->extra) : 0;
   job[TVMOPT_CLOCK] = TVMOPT_ADDRESS(call->clock);
   job[TVMOPT_PARTIALS] = workspace + 8 * grouping_words(form, call->count);
-  /* As random_stream in runtime/parameter.py. */
+  /* As random_stream in runtime/state/parameter.py. */
   job[TVMOPT_STREAM] = (int64_t)(options->seed * 0x9E3779B97F4A7C15u + options->position * 0xD1B54A32D192ED03u);
   for (int i = 0; i < form->slot_count; i++) job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(call->slots[i]);
   if (form->hyper_count) memcpy(job + TVMOPT_SLOTS + form->slot_count, call->hyper, 8 * form->hyper_count);
-  tvmopt_team team = {options->parallel, options->context, options->parallel ? options->threads : 1};
+  tvmopt_team team = {options->parallel, options->context, options->parallel ? options->threads : 1, form->tile,
+                      form->grain};
   tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, job, 1, NULL);
   return job[TVMOPT_ACTIVE] ? TVMOPT_OK : TVMOPT_SKIPPED;
 }

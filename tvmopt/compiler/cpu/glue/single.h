@@ -5,7 +5,6 @@
 
 enum { TVMOPT_MODE_DENSE, TVMOPT_MODE_OUT, TVMOPT_MODE_ROWS };
 enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK };
-enum { TVMOPT_AS_FLOAT64, TVMOPT_AS_FLOAT32, TVMOPT_AS_BFLOAT16, TVMOPT_AS_FLOAT16, TVMOPT_AS_8BIT };
 enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4 };
 
 typedef struct {
@@ -15,13 +14,16 @@ typedef struct {
 
 typedef struct {
   const char *name;
-  int itemsize, per, format, nonnegative;
-  int source; /* the hyperparameter that it starts from, or -1 for `initial` */
-  double initial;
+  int itemsize, per;
+  int source; /* the hyperparameter that it starts from, or -1 */
 } tvmopt_slot;
+
+typedef void tvmopt_start_fn(int64_t hyper, int64_t words); /* see stages/start.py */
 
 typedef struct {
   const tvmopt_kernel *kernel;
+  tvmopt_start_fn *start;
+  int64_t tile, grain;
   uint64_t identity; /* the same for kernels that can share a state */
   int mode, by_row, sequential, weight_size, grad_size;
   int slot_count, hyper_count, scalar_count;

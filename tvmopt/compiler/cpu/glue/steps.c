@@ -1,4 +1,4 @@
-/* The TVMOPT_ constants come from runtime/job.py, on the command line. */
+/* The TVMOPT_ constants come from runtime/abi, on the command line. */
 #include "steps.h"
 
 typedef struct {
@@ -59,21 +59,19 @@ static void sweep(const tvmopt_kernel *kernel, tvmopt_segment_fn *function, int6
   int64_t total = 0;
   for (int64_t i = 0; i < count; i++) total += elements(table + i * kernel->words);
   pass shared = {kernel, function, table, count, total + 1, 0};
-  if (team->threads < 2 || total < kernel->grain) {
+  if (team->threads < 2 || total < team->grain) {
     work(&shared);
     return;
   }
-  shared.tile = smaller(kernel->tile, total / (8 * team->threads) + 1);
+  shared.tile = smaller(team->tile, total / (8 * team->threads) + 1);
   team->parallel(work, &shared, team->threads, team->context);
 }
 
 void tvmopt_run_on(const tvmopt_team *team, const tvmopt_kernel *kernel, int64_t phases, int64_t *table,
                    int64_t count, double *gate) {
-  int64_t jobs = TVMOPT_ADDRESS(table), gate_address = TVMOPT_ADDRESS(gate);
-  if (phases & TVMOPT_MEASURE) sweep(kernel, kernel->measure, table, count, team);
-  if (phases & TVMOPT_TOTAL) kernel->total(jobs, count, gate_address);
-  if (phases & TVMOPT_PREPARE) kernel->prepare(jobs, count, gate_address);
-  if (phases & TVMOPT_REDUCE && kernel->reduce) sweep(kernel, kernel->reduce, table, count, team);
-  if (phases & TVMOPT_COMBINE && kernel->combine) kernel->combine(jobs, count, gate_address);
-  if (phases & TVMOPT_UPDATE) sweep(kernel, kernel->update, table, count, team);
+  for (const tvmopt_pass *each = kernel->passes; each < kernel->passes + kernel->pass_count; each++) {
+    if (!(phases & each->bit)) continue;
+    if (each->segment) sweep(kernel, each->segment, table, count, team);
+    else each->table(TVMOPT_ADDRESS(table), count, TVMOPT_ADDRESS(gate));
+  }
 }

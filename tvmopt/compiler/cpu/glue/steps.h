@@ -15,13 +15,18 @@ typedef void tvmopt_segment_fn(int64_t job, int64_t begin, int64_t end, int64_t 
 typedef void tvmopt_group_fn(int64_t indices, int64_t index_bytes, int64_t count, int64_t height,
                              int64_t workspace);
 
+/* See runtime/abi/passes.py. It has one of the two functions. */
 typedef struct {
-  int64_t words;         /* in a job */
-  int64_t partial_width; /* float64 values a segment */
-  int64_t tile;          /* the most elements that a thread claims at once */
-  int64_t grain;         /* the fewest elements that are worth threads */
-  tvmopt_segment_fn *measure, *reduce, *update;
-  tvmopt_table_fn *total, *prepare, *combine;
+  int64_t bit;
+  tvmopt_segment_fn *segment;
+  tvmopt_table_fn *table;
+} tvmopt_pass;
+
+typedef struct {
+  int64_t words;               /* in a job */
+  int64_t sums, partial_width; /* the rule's own, and the float64 values that a segment has room for */
+  const tvmopt_pass *passes;
+  int pass_count;
   tvmopt_group_fn *group;
 } tvmopt_kernel;
 
@@ -29,13 +34,11 @@ typedef struct {
   tvmopt_parallel_fn *parallel;
   void *context;
   int threads;
+  int64_t tile, grain; /* see schedules/cpu.py */
 } tvmopt_team;
 
 void tvmopt_run_on(const tvmopt_team *team, const tvmopt_kernel *kernel, int64_t phases, int64_t *table,
                    int64_t count, double *gate);
 
-/* threads.c, in modules: their own threads, and tvmopt_run_on with those. */
-tvmopt_parallel_fn tvmopt_parallel;
-void tvmopt_run(const tvmopt_kernel *kernel, int64_t phases, int64_t *table, int64_t count, double *gate,
-                int threads);
+tvmopt_parallel_fn tvmopt_parallel; /* threads.c, in modules */
 #endif

@@ -71,8 +71,3 @@ void tvmopt_parallel(void (*work)(void *), void *data, int threads, void *contex
   work(data);
   while (started--) pthread_join(helpers[started], NULL);
 }
-
-void tvmopt_run(const tvmopt_kernel *kernel, int64_t phases, int64_t *table, int64_t count, double *gate,
-                int threads) {
-  tvmopt_run_on(&(tvmopt_team){tvmopt_parallel, NULL, threads}, kernel, phases, table, count, gate);
-}

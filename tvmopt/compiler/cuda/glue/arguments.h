@@ -13,7 +13,7 @@ typedef struct {
 } tvmopt_patch;
 
 /* Moves `count` units of `unit` bytes between a flat buffer and a strided array, from unit `first` on in
-   row-major order. With `rows`, the slowest axis is looked up there. runtime/cuda/device.py fills it in. */
+   row-major order. With `rows`, the slowest axis is looked up there. runtime/devices/cuda/device.py fills it in. */
 typedef struct {
   int64_t flat, strided, rows, gather, first, count, unit, axes;
   int64_t sizes[TVMOPT_MOST_AXES], strides[TVMOPT_MOST_AXES];

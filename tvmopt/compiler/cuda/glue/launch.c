@@ -79,7 +79,7 @@ typedef struct {
   const gpu *on;
   const tvmopt_gpu_kernel *kernel;
   tvmopt_record *record;
-  int64_t count;
+  int64_t count, waves;
   tvmopt_patch patch;
 } call;
 
@@ -124,34 +124,21 @@ static int on_threads(call *c, const char *name, int64_t threads, int64_t third,
 
 static int sweep(call *c, const char *name, int64_t firsts) {
   int64_t size = c->kernel->threads, blocks = covering(c->record->sent[firsts + c->count] * WARP, size);
-  int64_t limit = c->kernel->waves ? covering(c->kernel->waves * c->on->full, size) : MOST_BLOCKS;
+  int64_t limit = c->waves ? covering(c->waves * c->on->full, size) : MOST_BLOCKS;
   int64_t threads = (blocks < limit ? blocks : limit) * size;
   return on_threads(c, name, threads, c->record->mirror + 8 * firsts, threads / WARP);
 }
 
 int tvmopt_launch(const tvmopt_gpu_kernel *kernel, int64_t phases, const int64_t *table, int64_t count,
-                  int64_t gate, tvmopt_record *record) {
-  call c = {.kernel = kernel, .record = record, .count = count, .patch.address = record->mirror};
+                  int64_t gate, tvmopt_record *record, int64_t waves) {
+  call c = {.kernel = kernel, .record = record, .count = count, .waves = waves, .patch.address = record->mirror};
   TRY(current_gpu(&c.on));
   TRY(send_table(&c, table));
-  if (phases & TVMOPT_FETCH) TRY(on_threads(&c, kernel->fetch, count, gate, record->column));
-  if (phases & TVMOPT_MEASURE) TRY(sweep(&c, kernel->measure, first_segments(&c)));
-  if (phases & TVMOPT_TOTAL) {
-    TRY(on_threads(&c, kernel->fold, count * WARP, 0, 0));
-    TRY(on_threads(&c, kernel->total, WARP, gate, 0));
+  for (const tvmopt_gpu_pass *each = kernel->passes; each < kernel->passes + kernel->pass_count; each++) {
+    int64_t threads = each->grid == TVMOPT_ONE_WARP ? WARP : each->grid == TVMOPT_JOB_WARPS ? count * WARP : count;
+    if (!(phases & each->bit)) continue;
+    if (each->grid < TVMOPT_SEGMENTS) TRY(on_threads(&c, each->name, threads, gate, record->column));
+    else TRY(sweep(&c, each->name, each->grid == TVMOPT_TILES ? first_tiles(&c) : first_segments(&c)));
   }
-  if (phases & TVMOPT_PREPARE) TRY(on_threads(&c, kernel->prepare, count, gate, 0));
-  if (phases & TVMOPT_REDUCE && kernel->reduce) TRY(sweep(&c, kernel->reduce, first_segments(&c)));
-  if (phases & TVMOPT_COMBINE && kernel->combine) {
-    TRY(on_threads(&c, kernel->fold, count * WARP, 0, 0));
-    TRY(on_threads(&c, kernel->combine, count, 0, 0));
-  }
-  return phases & TVMOPT_UPDATE ? sweep(&c, kernel->update, first_tiles(&c)) : 0;
-}
-
-int tvmopt_takes_five_integers(const TVMFFIAny *args, int count) {
-  int fit = count == 5;
-  while (fit && count--) fit = args[count].type_index == kTVMFFIInt;
-  if (!fit) TVMFFIErrorSetRaisedFromCStr("TypeError", "expected five integers");
-  return fit;
+  return 0;
 }

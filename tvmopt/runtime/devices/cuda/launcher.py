@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from ...abi.formats import DTYPES
 from ...abi.job import Column
-from ...abi.spec import DTYPES
+from ...abi.passes import Phase
 from ...arrays.views import View
 from ..base import Buffer, LoadedKernel
 from . import driver
 from .memory import Memory
 
-FETCH = 1 << 8  # a phase that only GPU modules have
 _STREAM, _MIRROR, _COLUMN, _FORM, _SENT = range(5)
 
 
@@ -54,7 +54,9 @@ class GpuLauncher:
         table, record = self._addresses
         with self._gpu.queue as stream:
             self._record[_STREAM] = stream
-            if status := self._kernel.jobs(phases, table, len(self._table), gate, record):
+            if status := self._kernel.jobs(
+                phases, table, len(self._table), gate, record, *self._kernel.knobs
+            ):
                 driver.check(status, f"running {self._kernel.layout.spec.name}")
 
     def fetch(self, column: int, value: View) -> None:
@@ -62,7 +64,7 @@ class GpuLauncher:
         # NaN is never sent for such a column, so the next number that the host gives will count as a change.
         self._table.view(np.float64)[:, column] = math.nan
         self._record[_COLUMN:_SENT] = column, DTYPES.index(value.dtype)
-        self.run(FETCH, value.address, 0)
+        self.run(Phase.FETCH, value.address, 0)
 
     def outcome(self) -> Outcome:
         flag = self._gpu.allocate(8)

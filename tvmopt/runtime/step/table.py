@@ -1,0 +1,43 @@
+"""Lays jobs out as the table that a kernel reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..abi.job import Column, lines_per_segment, partial_width
+from ..abi.spec import Layout
+from ..devices.base import Buffer, Device
+
+
+@dataclass(slots=True)
+class Job:
+    """The words that the caller owns, but for the hyperparameters. See `Column`."""
+
+    count: int
+    width: int
+    weight: int
+    grad: int
+    clock: int
+    stream: int
+    slots: Sequence[int]
+    out: int = 0
+    lists: Sequence[int] = (0, 0, 0)  # ROWS, HEADS and NEXT
+    sequential: bool = False
+
+
+def job_table(device: Device, layout: Layout, jobs: Sequence[Job]) -> tuple[np.ndarray, Buffer]:
+    """The table, and the memory for partial sums that it points to."""
+    rows, partial_bytes = [], 0
+    for job in jobs:
+        rows.append(row := [0] * layout.words)
+        lines = -(-job.count // job.width)
+        row[Column.COUNT], row[Column.WIDTH], row[Column.END] = job.count, job.width, lines
+        row[Column.WEIGHT], row[Column.GRAD], row[Column.OUT] = job.weight, job.grad, job.out
+        row[Column.CLOCK], row[Column.PARTIALS], row[Column.STREAM] = job.clock, partial_bytes, job.stream
+        row[Column.ROWS : Column.PACKED] = *job.lists, job.sequential
+        row[Column.SLOTS : layout.hyper_column] = job.slots
+        partial_bytes += -(-lines // lines_per_segment(job.width)) * 8 * partial_width(layout.sums)
+    table, partials = np.array(rows, np.int64), device.allocate(partial_bytes)
+    table[:, Column.PARTIALS] += partials.address
+    return table, partials

@@ -1,15 +1,22 @@
 """Names, and the rules table in the docs."""
 
+import copy
 import inspect
+import json
+import pickle
+import re
 
 import numpy as np
 import pytest
 
 import tvmopt
+from tests.deploy import tools
 from tests.harness import refused
 from tests.reference import DEFAULTS, RULES
+from tests.rules.probing import amount
 from tests.rules.tables import documented
-from tvmopt.rules import registry
+from tvmopt.builder.extras import Extras
+from tvmopt.rules import Switch, registry
 
 BUILT_IN = [rule for rule in map(registry.find, tvmopt.list_rules()) if rule.built_in]
 
@@ -62,3 +69,144 @@ def test_an_unknown_name_suggests_the_nearest(typed, nearest):
 def test_something_that_is_no_rule(rule):
     with refused(TypeError, "rule"):
         tvmopt.create(rule, [np.ones(1, np.float32)])
+
+
+def constant(name, value=1, **declared):
+    return registry.rule(name=name, **declared)(lambda w, g, s, h: value)
+
+
+@pytest.fixture
+def torch():
+    pytest.importorskip("tvmopt.torch")
+    return pytest.importorskip("torch")
+
+
+def test_an_alias_never_displaces_a_name():
+    old, new = constant("old"), constant("new", aliases=["old", "newer"])
+    assert [registry.find(name) for name in ("old", "new", "newer")] == [old, new, new]
+
+
+def test_only_reserved_built_in_names_are_refused(monkeypatch, torch):
+    assert registry.RESERVED.issubset(registry._built_in)
+    monkeypatch.setattr(registry, "RESERVED", registry.RESERVED - {"adamax", "rmsprop"})  # as if added later
+    own = constant("adamax", hypers={"rate": 0.5}), constant("r_m_sprop")
+    assert registry.find("adamax") is own[0]
+    assert tvmopt.torch.Adamax([torch.zeros(1)], 0.25).defaults["rate"] == 0.25
+    assert tvmopt.torch.RMSprop is tvmopt.torch.optimizer_class(own[1])
+
+
+def test_a_rule_named_like_a_file(torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mine = constant("mine.py")
+    assert registry.find("mine.py") is mine
+    (tmp_path / "mine.py").write_text("raise KeyError('from the file')")
+    with refused(ValueError, "from the file"):
+        registry.find("mine.py")
+    assert tvmopt.torch.AdamW.__name__ == "AdamW"
+    opt = tvmopt.torch.MinePy([torch.zeros(1)])
+    assert type(pickle.loads(pickle.dumps(opt))) is type(opt) is tvmopt.torch.optimizer_class(mine)
+
+
+def test_rules_whose_classes_share_a_name_keep_their_own(torch):
+    made = [constant(name) for name in ("a_b", "a.b", "ab", "optimizer", "adam_")]
+    optimizers = [tvmopt.torch.optimizer_class(own)([torch.zeros(1)]) for own in made]
+    for opt in optimizers:
+        assert type(pickle.loads(pickle.dumps(opt))) is type(opt)
+    with pytest.raises(AttributeError, match=r"a\.b or a_b.*optimizer_class"):
+        _ = tvmopt.torch.AB
+    assert tvmopt.torch.Ab is type(optimizers[2])
+    assert tvmopt.torch.Adam is tvmopt.torch.optimizer_class("adam")
+    constant("ab", 2)
+    assert type(copy.deepcopy(optimizers[2])) is type(optimizers[2])
+
+
+def test_rules_that_share_a_name_in_c_are_refused(tmp_path):
+    both = [constant("a.b"), constant("a_b", hypers={"on": Switch()})]
+    with refused(ValueError, "a.b and a_b"):
+        tvmopt.build(both, tmp_path, c=True, switches={"on": True})
+
+
+HEADERS = "".join(
+    f"#include <{name}.h>\n"
+    for line in (
+        "assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal",
+        "stdatomic stdbool stddef stdint stdio stdlib stdnoreturn string tgmath threads time",
+        "stdalign stdarg uchar wchar wctype dirent fcntl netdb pthread unistd sys/mman sys/stat sys/time",
+    )
+    for name in line.split()
+)
+
+
+def preprocessed(*flags):
+    return tools.run(tools.compiler("host"), "-D_GNU_SOURCE", *flags, "-xc", "-", input=HEADERS)
+
+
+def test_a_c_library_hides_no_header_that_the_system_s_include():
+    names = set(re.findall(r"/include/([a-z]\w*)\.h", preprocessed("-M")))
+    assert {"time", "alloca"} < names
+    for name in names:
+        with refused(ValueError, f"{name}.h"):
+            Extras.parse(name, False, None)
+    assert Extras.parse("timer", False, None).c == "timer"
+
+
+def test_hyperparameters_named_like_any_macro_of_the_system(tmp_path):
+    from tvmopt.compiler.cpu.header import hyper_struct
+    from tvmopt.rules import Hyper
+    from tvmopt.runtime.abi.signature import Signature
+
+    names = set(re.findall(r"(?m)^#define ([A-Za-z]\w*) ", preprocessed("-dM", "-E")))
+    names -= {"and", "or", "not"}  # Python's too
+    assert {"math_errhandling", "st_mtime", "EOF"} < names
+    (tmp_path / "all.c").write_text(
+        HEADERS + hyper_struct(Signature("all", "", dict.fromkeys(names, Hyper(1.0))), "x")
+    )
+    tools.run(tools.compiler("host"), "-D_GNU_SOURCE", "-fsyntax-only", tmp_path / "all.c")
+
+
+def test_awkward_fields_and_long_names_reach_a_c_program(tmp_path):
+    switches = {letter * 60: True for letter in "abcde"}
+    hypers = {"math_errhandling": 1.0, "st_mtime": 1.0, "M_PI_": 1.0} | dict.fromkeys(switches, Switch())
+    made = registry.rule(name="long", hypers=hypers)(lambda w, g, s, h: h.math_errhandling * h.st_mtime * g)
+    assert amount(made, st_mtime=3, **switches) == 3
+    bundle = tvmopt.build(made, tmp_path / "out", c="k", switches=switches)
+    kernel = f"k_long_{'_'.join(switches)}_f32"
+    for before, field in [("", "st_mtime"), ("#include <sys/stat.h>", "st_mtime_")]:
+        (tmp_path / "main.c").write_text(f"""{before}
+            #include <stdio.h>
+            #include "k.h"
+            int main(void) {{
+              k_long_hyper h = {{.math_errhandling_ = 2, .{field} = 3}};
+              static double state[64], scratch[512];
+              tvmopt_options options = {{scratch, sizeof scratch}};
+              float w = 0, g = 1;
+              int64_t step = 0;
+              if ({kernel}_init(state, sizeof state, 1, 1, &h)) return 1;
+              if ({kernel}(&w, &g, 1, 1, state, &step, &h, &options)) return 2;
+              printf("%g", w);
+            }}""")
+        tools.run(tools.compiler("host"), f"-I{bundle}", "main.c", bundle / "libk.a", "-lm", cwd=tmp_path)
+        assert tools.run(tmp_path / "a.out") == "-6"
+
+
+@pytest.mark.slow
+def test_a_kernel_with_a_long_name_keeps_its_tuning_log(tmp_path):
+    switches = {letter * 60: True for letter in "abcde"}
+    made = constant("long", hypers=dict.fromkeys(switches, Switch()))
+    for _ in range(2):
+        (summary,) = tvmopt.tune(made, switches=switches, trials=2, logs=tmp_path)
+    (log,) = tmp_path.rglob("*.json")
+    assert str(log) == summary["log"] and json.loads(log.read_text())["spec"]["switches"] == list(switches)
+
+
+@pytest.mark.slow
+def test_states_named_like_a_kernel_s_own_arguments(tmp_path):
+    names = ["weight", "grad", "out", "indices", "clock", "hyper", "width", "rows", "seed", "inputs", "int"]
+
+    @registry.rule(states={name: tvmopt.rules.State(place) for place, name in enumerate(names)})
+    def namesakes(w, g, s, h):
+        return g * sum(place * s[name] for place, name in enumerate(names)), {name: s[name] for name in names}
+
+    weight, bundle = np.zeros(1, np.float32), tvmopt.build(namesakes, tmp_path, c=True, rows=True)
+    tvmopt.load(bundle).create("namesakes", [weight]).step([np.ones(1, np.float32)])
+    assert weight == -385

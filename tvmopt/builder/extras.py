@@ -26,8 +26,19 @@ _IMPORTED = {
     *("torch", "tvm", "tvm_ffi", "tvmopt", "typer", "typing_extensions", "typing_inspection"),
 }
 # The libraries and headers that the folder would hide from a program that has it on its search paths.
-_C_SYSTEM_NAMES = {"c", "m", "gcc", "gomp"}
-_C_SYSTEM_NAMES |= {"features", "math", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string"}
+_C_SYSTEM_NAMES = re.compile(
+    # Libraries that compilers link unasked, or for threads and sanitizers.
+    "c|m|c_nonshared|mvec|dl|rt|gcc|gcc_s|gcc_eh|gomp|atomic|unwind|[almt]san|ubsan|tvm_ffi"
+    # ISO C's headers.
+    "|assert|complex|ctype|errno|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal|string|tgmath"
+    "|std(align|arg|atomic|bit|bool|ckdint|def|int|io|lib|noreturn)|threads|time|uchar|wchar|wctype"
+    # POSIX's.
+    "|aio|cpio|dirent|dlfcn|endian|fcntl|fmtmsg|fnmatch|ftw|glob|grp|iconv|langinfo|libgen|libintl|monetary"
+    "|mqueue|ndbm|netdb|nl_types|poll|pthread|pwd|regex|sched|search|semaphore|spawn|strings|syslog|tar"
+    "|termios|ulimit|unistd|utime|utmpx|wordexp"
+    # Those that compilers' and C libraries' own headers include.
+    "|alloca|byteswap|cpuid|features|getopt|malloc|mm_malloc|omp|syscall|syslimits|arm_neon|[a-z0-9]*intrin"
+)
 _ARCHIVE_MARK = b"tvmopt_run_on_"
 
 
@@ -52,8 +63,10 @@ class Extras:
     @classmethod
     def parse(cls, c: Any, openmp: Any, wheel: Any) -> "Extras":
         c = _identifier("C library", c) if isinstance(c, str) else parse_flag("c", c or False)
-        if c in _C_SYSTEM_NAMES:
-            raise InvalidValueError(f"the C library name {c!r} is the system's; choose another")
+        if isinstance(c, str) and _C_SYSTEM_NAMES.fullmatch(c):
+            raise InvalidValueError(
+                f"the C library name {c!r} would hide the system's {c}.h or lib{c}; choose another"
+            )
         if parse_flag("openmp", openmp) and not c:
             raise InvalidValueError("openmp is an option of the C library; ask for that too (--c)")
         wheel = None if wheel is None else _identifier("wheel", wheel)
@@ -73,6 +86,7 @@ class Extras:
         for target in targets:
             if target.backend != "cpu":
                 raise InvalidValueError(f"the C library is for CPU targets, and {target.name} is not one")
+        header.check_rules(rule.signature for rule in rules)
         name = self._library_name(rules)
         marks = {f"{name}.h": header.MARK.encode()} | dict.fromkeys(_archives(name, targets), _ARCHIVE_MARK)
         for file, mark in marks.items():

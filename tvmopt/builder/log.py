@@ -44,7 +44,7 @@ class Log:
         with opened(path, _KIND, FORMAT, "delete it, or tune into another folder") as content:
             known = {field.name: content[field.name] for field in fields(cls)}
             log = cls(**{**known, "spec": Spec(**tupled(content["spec"]))})
-            expect(log.spec.name == path.stem, f"it is the log of {log.spec.name}")
+            expect(log.spec.file_name(path.suffix) == path.name, f"it is the log of {log.spec.name}")
             expect(log.spec.dtype in DTYPES and log.spec.state in STATES, "its dtypes are unknown")
             expect(type(log.states) is int, "states is not an integer")
             expect(isinstance(log.hardware, list) and set(map(type, log.hardware)) <= {str}, "no hardware")

@@ -72,7 +72,7 @@ def on_demand(rules: list[str], select: Select) -> list[Subject]:
     from ..builder.cache import OnDemand
     from ..compiler import targets
 
-    found = _rules(rules or registry.names())
+    found = _rules(rules) if rules else list(registry.registered().values())
     wanted = _expanded(found, select([rule.signature for rule in found]))
     return [Subject(targets.host().name, OnDemand(rule), spec, CPU) for rule, spec in wanted]
 

@@ -17,7 +17,9 @@ def list_rules(
 ) -> None:
     """List the rules, or show one rule's options and states."""
     with output.aside():
-        reports = [_report(registry.find(name)) for name in (registry.names() if rule is None else [rule])]
+        reports = list(
+            map(_report, registry.registered().values() if rule is None else [registry.find(rule)])
+        )
     if json:
         output.as_json(reports if rule is None else reports[0])
     elif rule is None:

@@ -5,6 +5,7 @@ import keyword
 import math
 import numbers
 import re
+import reprlib
 from collections.abc import Callable, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -15,6 +16,8 @@ from ..runtime.abi.spec import LOW, MASTER
 from ..runtime.errors import Error, InvalidValueError, RuleError
 
 _MOST_DECLARED = 64
+_MOST_NUMBERS = 4096  # in all of a rule's hyperparameters
+_LONGEST_SUMMARY = 1000
 _RESERVED_HYPERS = {
     *OPTIONS,
     "step",
@@ -127,28 +130,37 @@ def declare(
     for word in (name, *aliases):
         if not re.fullmatch(r"[a-z][a-z0-9_.]{0,63}", word):
             raise RuleError(
-                f"rule name {word!r} must be at most 64 ASCII letters, digits, _ or ., a letter first"
+                f"rule name {word[:80]!r} must be at most 64 ASCII letters, digits, _ or ., a letter first"
             )
     try:
         inspect.signature(function).bind("w", "g", "s", "h")
     except TypeError:
         raise RuleError(f"rule {name} must be a function of four arguments: w, g, s, h") from None
     _check_names(name, "hyperparameter", hypers, _RESERVED_HYPERS)
+    defaults = [value.default if isinstance(value, Hyper) else value for value in hypers.values()]
+    count = sum(len(default) if isinstance(default, tuple | list) else 1 for default in defaults)
+    if count > _MOST_NUMBERS:
+        raise RuleError(
+            f"rule {name}: its hyperparameters hold {count:,} numbers, past the limit of {_MOST_NUMBERS:,}"
+        )
     options = {key: _option(name, key, value) for key, value in hypers.items()}
-    summary = (inspect.getdoc(function) or "").partition("\n")[0]
+    summary = (inspect.getdoc(function) or "").partition("\n")[0][:_LONGEST_SUMMARY]
     signature = Signature(name, summary, options, aliases, duplicates)
     for key, switch in signature.switches.items():
         for other in (*switch.needs, *switch.excludes):
-            if other not in signature.hypers:
+            if not isinstance(other, str) or other not in signature.hypers:
                 raise RuleError(f"rule {name}: switch {key!r} names {other!r}, which is not a hyperparameter")
     declared = Rule(signature, function, states)
     declared.states(set(signature.structural))
     return declared
 
 
-def as_names(given: Any) -> tuple[Any, ...]:
+def as_names(option: str, given: Any) -> tuple[Any, ...]:
     """One name or several."""
-    return tuple(given) if isinstance(given, list | tuple | Set) else (given,)
+    several = given if isinstance(given, list | tuple | Set) else (given,)
+    if len(several) > _MOST_DECLARED:
+        raise RuleError(f"{option}= has {len(several):,} names, more than the limit of {_MOST_DECLARED}")
+    return tuple(several)
 
 
 def _option(rule: str, name: str, value: Any) -> Hyper | Switch:
@@ -156,7 +168,9 @@ def _option(rule: str, name: str, value: Any) -> Hyper | Switch:
     try:
         if isinstance(value, Switch):
             default = parse_flag(f"the default of {name}", value.default)
-            return Switch(default, needs=as_names(value.needs), excludes=as_names(value.excludes))
+            return Switch(
+                default, needs=as_names("needs", value.needs), excludes=as_names("excludes", value.excludes)
+            )
         if value is None:
             return Hyper(None, optional=True, switch="given")
         return _hyper(name, value if isinstance(value, Hyper) else Hyper(value))
@@ -184,11 +198,14 @@ def _hyper(name: str, hyper: Hyper) -> Hyper:
 
 def _check_names(rule: str, kind: str, declared: Any, reserved: Set[str]) -> None:
     if not isinstance(declared, Mapping):
-        raise RuleError(f"rule {rule}: its {kind}s are {declared!r}, expected a dict by name")
+        raise RuleError(f"rule {rule}: its {kind}s are {reprlib.repr(declared)}, expected a dict by name")
     if len(declared) > _MOST_DECLARED:
         raise RuleError(f"rule {rule} has {len(declared)} {kind}s, more than the limit of {_MOST_DECLARED}")
     for name in declared:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
-            raise RuleError(f"rule {rule}: {kind} name {name!r} must be an ASCII identifier, a letter first")
+            raise RuleError(
+                f"rule {rule}: {kind} name {reprlib.repr(name)} must be an ASCII identifier "
+                "of at most 64 characters, a letter first"
+            )
         if name in reserved or keyword.iskeyword(name):
             raise RuleError(f"rule {rule}: {kind} name {name!r} is reserved")

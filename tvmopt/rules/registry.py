@@ -15,6 +15,13 @@ from .contract import Rule, States, as_names, declare
 
 _LARGEST_FILE = 1 << 20
 _FILE_MODULE = "<tvmopt rule file>"
+# The built-in names that a user's rule can't take. Later ones yield, so that they break no program.
+RESERVED = {
+    *("adabelief", "adadelta", "adagrad", "adam", "adamax", "adamw", "amsgrad", "lamb", "lion", "nadam"),
+    *("radam", "rmsprop", "rowwise_adagrad", "sgd", "signum", "sparse_adam", "caffe2.adadelta", "ccsgd"),
+    *("mxnet.adabelief", "mxnet.adadelta", "mxnet.adagrad", "mxnet.adam", "mxnet.adamw", "mxnet.ccsgd"),
+    *("mxnet.rmsprop", "mxnet.sgd", "mxnet.signum", "nd4j.amsgrad"),
+}
 _built_in: dict[str, Rule] = {}
 _users: dict[str, Rule] = {}
 
@@ -36,24 +43,30 @@ def rule(
         raise RuleError("write @rule() or @rule(hypers=..., states=...), with brackets and keywords")
 
     def register(function: Callable[..., Any]) -> Rule:
-        words = (name or getattr(function, "__name__", ""), *as_names(aliases))
+        words = (name or getattr(function, "__name__", ""), *as_names("aliases", aliases))
         own_name, *others = (str(word).lower() for word in words)
         policy = choice("duplicates", duplicates, DUPLICATES)
         made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy)
         for word in (own_name, *others):
-            if not made.built_in and word in _built_in:
+            if not made.built_in and word in RESERVED:
                 raise RuleError(f"rule name {word!r} belongs to a built-in rule; choose another")
         table = _built_in if made.built_in else _users
         # An alias that an earlier definition declared must not keep that definition alive.
         earlier = [word for word, found in list(table.items()) if found.name == own_name]
-        table.update(dict.fromkeys((own_name, *others, *earlier), made))
+        free = [word for word in others if word not in table or table[word].name != word]
+        table.update(dict.fromkeys((own_name, *free, *earlier), made))
         return made
 
     return register
 
 
+def registered() -> dict[str, Rule]:
+    """By name, in order, and without aliases."""
+    return {name: found for name, found in sorted((_built_in | _users).items()) if found.name == name}
+
+
 def names() -> list[str]:
-    return sorted({found.name for found in {**_built_in, **_users}.values()})
+    return list(registered())
 
 
 def find(wanted: str | os.PathLike[str] | Rule) -> Rule:
@@ -66,10 +79,10 @@ def find(wanted: str | os.PathLike[str] | Rule) -> Rule:
         )
     text = os.fsdecode(wanted).strip()
     path, _, name = (text, "", "") if text.lower().endswith(".py") else text.rpartition(":")
-    if path.strip().lower().endswith(".py"):
+    known, key = _built_in | _users, text.lower().replace("-", "_")
+    # A rule's name may end in .py too.
+    if path.strip().lower().endswith(".py") and (key not in known or os.path.exists(text)):
         return _from_file(parse_path("the rule file", path.strip()), name.strip().lower())
-    known = {**_built_in, **_users}
-    key = text.lower().replace("-", "_")
     if key not in known:
         raise InvalidValueError(unknown("rule", text, sorted(known)))
     return known[key]

@@ -30,18 +30,30 @@ def _class_name(rule: str) -> str:
     return "".join(_SPELLINGS.get(word, word.capitalize()) for word in re.split("[._]", rule))
 
 
-_BUILT_IN_RULES = [name for name in registry.names() if registry.find(name).built_in]
+_BUILT_IN_RULES = {
+    name: list(rule.signature.options) for name, rule in registry.registered().items() if rule.built_in
+}
 BUILT_IN = [_class_name(name) for name in _BUILT_IN_RULES]
 
 
 def class_named(name: str) -> type[Optimizer]:
-    # A built-in rule keeps its name: "rms_prop" can be RmsProp, but never RMSprop.
-    ordered = sorted(registry.names(), key=lambda rule: registry.find(rule).built_in)
-    rules = {_class_name(rule): rule for rule in ordered}
-    in_any_case = {_class_name(rule).lower(): rule for rule in ordered}
-    if found := rules.get(name) or in_any_case.get(name.lower()):
-        return optimizer_class(found)
-    raise AttributeError(f"tvmopt.torch: {unknown('optimizer', name, rules)}")
+    """The exact spelling decides first. Then come reserved names, a user's, and later built-in ones."""
+    ranks = {
+        rule: (_class_name(key) != name, key not in registry.RESERVED, rule.built_in)
+        for key, rule in registry.registered().items()
+        if _class_name(key).lower() == name.lower()
+    }
+    best = [rule for rule, rank in ranks.items() if rank == min(ranks.values())]
+    if not best:
+        raise AttributeError(
+            f"tvmopt.torch: {unknown('optimizer', name, map(_class_name, registry.names()))}"
+        )
+    if len(best) > 1:
+        raise AttributeError(
+            f"tvmopt.torch.{name} could be the rule {' or '.join(rule.name for rule in best)}; "
+            f"call optimizer_class({best[0].name!r})"
+        )
+    return _registered(best[0])
 
 
 def optimizer_class(
@@ -82,13 +94,22 @@ def _made(rule: Signature, origin: Rule | Bundle) -> type[Optimizer]:
     __init__.__qualname__ = f"{name}.__init__"
     members = {"__init__": __init__, "__doc__": _docstring(rule), "__module__": __package__}
     made = type(name, (Optimizer,), {**members, "_signature": rule, "_origin": origin})
-    if isinstance(origin, Bundle):  # pickle can't find this class by its name
-        copyreg.pickle(made, lambda opt: (_blank, (rule.name, origin.folder), opt.__getstate__()))
+    if isinstance(origin, Bundle) or not origin.built_in:
+        copyreg.pickle(made, _reduced)
     return made
 
 
-def _blank(rule: str, bundle: os.PathLike[str]) -> Optimizer:
-    return object.__new__(optimizer_class(rule, bundle=bundle))
+def _reduced(opt: Optimizer) -> tuple[Any, ...]:
+    """By the rule's name, since the class's name may lead to another class, or to none."""
+    name, origin = opt._signature.name, opt._origin
+    if isinstance(origin, Bundle) or registry.registered().get(name) is origin:
+        return _blank, (name, getattr(origin, "folder", None)), opt.__getstate__()
+    return object.__new__, (type(opt),), opt.__getstate__()  # of a rule since replaced: it can only be copied
+
+
+def _blank(rule: str, bundle: os.PathLike[str] | None) -> Optimizer:
+    found = rule if bundle else registry.registered().get(rule, rule)
+    return object.__new__(optimizer_class(found, bundle=bundle))
 
 
 def _signature(rule: Signature, name: str) -> inspect.Signature:
@@ -98,7 +119,7 @@ def _signature(rule: Signature, name: str) -> inspect.Signature:
             raise RuleError(f"rule {rule.name}: torch optimizers reserve the name {option!r}")
     defaults = {option: declared.default for option, declared in rule.options.items()} | shared
     positional = list(rule.options)
-    if rule.name in _BUILT_IN_RULES and name in torch.optim.__all__:
+    if _BUILT_IN_RULES.get(rule.name) == positional and name in torch.optim.__all__:
         theirs = list(inspect.signature(getattr(torch.optim, name)).parameters.values())[1:]
         positional = [
             argument.name for argument in theirs if argument.kind is _Argument.POSITIONAL_OR_KEYWORD

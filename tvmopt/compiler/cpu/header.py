@@ -1,9 +1,10 @@
 """Writes the C library's header, and the functions that it declares."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...runtime.abi.signature import Signature
+from ...runtime.errors import InvalidValueError
 from ..front.kernel import Kernel
 from . import forms
 
@@ -17,6 +18,12 @@ _TAKEN = re.compile(
     "|nullptr|operator|or_eq|private|protected|public|register|requires|restrict|short|signed|sizeof|static"
     "|static_assert|stderr|stdin|stdout|struct|switch|template|this|thread_local|throw|true|typedef|typeid"
     "|typename|typeof|union|unix|unsigned|using|virtual|void|volatile|xor|xor_eq|[A-Z][A-Z0-9_]*|.*_t|.*_"
+    "|contract_assert|math_errhandling|typeof_unqual"
+)
+# Macros of some compilers and system headers. These get their _ only where the macro is defined.
+_MAYBE_MACRO = re.compile(
+    r"(M|L|P|AF|PF|SYS)_\w+|(PRI|SCN)[a-z]\w+|(sa|si|sigev|s6)_\w+|st_[acm]time|d_fileno|h_addr|h_errno"
+    "|noreturn|i386|mips|sparc|sun|near|far|pascal|cdecl|small|interface"
 )
 
 
@@ -25,8 +32,19 @@ def _field(label: str) -> str:
     return f"{name}{'_' if _TAKEN.fullmatch(name) else ''}{bracket}{rest}"
 
 
+def _may_be_macro(name: str) -> bool:
+    return bool(_MAYBE_MACRO.fullmatch(name)) and _field(name) == name
+
+
 def _stem(prefix: str, rule: Signature) -> str:
     return f"{prefix}_{rule.name.replace('.', '_')}"
+
+
+def check_rules(rules: Iterable[Signature]) -> None:
+    stems: dict[str, str] = {}
+    for rule in rules:
+        if (other := stems.setdefault(_stem("", rule), rule.name)) != rule.name:
+            raise InvalidValueError(f"the rules {other} and {rule.name} have the same name in C; rename one")
 
 
 def _functions(kernel: Kernel, prefix: str, form: str) -> dict[str, str]:
@@ -66,7 +84,11 @@ def _functions(kernel: Kernel, prefix: str, form: str) -> dict[str, str]:
 
 def definitions(kernel: Kernel, prefix: str, form: str) -> str:
     visible = '__attribute__((visibility("default")))'
-    return "".join(
+    renames = "".join(
+        f"#ifdef {name}\n#undef {name}\n#define {name} {name}_\n#endif\n"
+        for name in filter(_may_be_macro, kernel.rule.signature.hypers)
+    )
+    return renames + "".join(
         f"{visible} {head} {{ {body} }}\n" for head, body in _functions(kernel, prefix, form).items()
     )
 
@@ -77,12 +99,15 @@ def hyper_struct(rule: Signature, prefix: str) -> str:
     for name, hyper in rule.hypers.items():
         parts = ", ".join(map(forms.number, hyper.parse(name, hyper.default)))
         if isinstance(hyper.default, bool):
-            declared, default = f"bool {_field(name)}", str(hyper.default).lower()
+            kind, size, default = "bool", "", str(hyper.default).lower()
         elif isinstance(hyper.default, tuple):
-            declared, default = f"double {_field(name)}[{hyper.size}]", f"{{{parts}}}"
+            kind, size, default = "double", f"[{hyper.size}]", f"{{{parts}}}"
         else:
-            declared, default = f"double {_field(name)}", parts
-        fields += f"  {declared}; /* {default} */\n"
+            kind, size, default = "double", "", parts
+        line = f"  {kind} {_field(name)}{size}; /* {default} */\n"
+        if _may_be_macro(name):
+            line = f"#ifdef {name}\n  {kind} {name}_{size};\n#else\n{line}#endif\n"
+        fields += line
         defaults.append(default)
     fields = fields or "  char unused;\n"
     return (

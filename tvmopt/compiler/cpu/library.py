@@ -42,10 +42,9 @@ def build_library(
             members.append((folder / name).with_suffix(".o"))
             members[-1].write_bytes(toolchain.cached_object(forms.GLUE / name, flags).read_bytes())
         for kernel, knobs in kernels:
-            name = kernel.spec.name
             symbol = f"tvmopt_{fingerprint(kernel.trace.digest, kernel.layout, knobs, target)[:12]}"
-            members += [folder / f"{name}.o", folder / f"{name}.tvm.o"]
-            source = folder / f"{name}.c"
+            members += [folder / kernel.spec.file_name(suffix) for suffix in (".o", ".tvm.o")]
+            source = folder / kernel.spec.file_name(".c")
             source.write_text(
                 '#include <math.h>\n#include <stdbool.h>\n#include "single.h"\n'
                 + header.hyper_struct(kernel.rule.signature, prefix)

@@ -24,7 +24,7 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single
         source, objects, glue = '#include "entries.h"\n', [], ["steps.c", "threads.c", "bind.c"]
         for kernel, knobs in kernels:
             name = kernel.spec.name
-            objects.append(folder / f"{name}.o")
+            objects.append(folder / kernel.spec.file_name(".o"))
             write_object(kernel, knobs, target, name, objects[-1])
             source += f"{forms.descriptor(kernel, name)}TVMOPT_JOBS_ENTRY({name})\n"
             source += f"TVMOPT_GROUP_ENTRY({name}, {name}_group)\n" if kernel.spec.mode == "rows" else ""

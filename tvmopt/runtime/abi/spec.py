@@ -1,6 +1,7 @@
 """Names a kernel: a rule, its switches, its storage formats and its iteration."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,6 +70,12 @@ class Spec:
         parts += ["state", FORMATS[self.state].short] if self.state != "float32" else []
         parts += [self.mode] if self.mode != "dense" else []
         return "_".join(filter(None, parts))
+
+    def file_name(self, suffix: str) -> str:
+        """File systems take 255 characters, so a longer name ends in a digest."""
+        if len(self.name + suffix) <= 255:
+            return self.name + suffix
+        return f"{self.name[:200]}-{hashlib.sha256(self.name.encode()).hexdigest()[:16]}{suffix}"
 
     @property
     def compute_dtype(self) -> str:

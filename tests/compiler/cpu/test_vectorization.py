@@ -14,7 +14,7 @@ from tests.harness import STATE_FORMATS, STORAGES, WEIGHT_FORMATS
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu import lowering
 from tvmopt.compiler.front.kernel import describe
-from tvmopt.compiler.ir.emit import Code
+from tvmopt.compiler.ir.emit import Code, Lowering
 from tvmopt.rules import log, registry, rule
 from tvmopt.runtime.abi.formats import BLOCK
 from tvmopt.runtime.abi.spec import Spec
@@ -143,7 +143,7 @@ def test_a_scalar_schedule_is_found(scalar_parts):
 
 @pytest.mark.parametrize(("second", "faults"), [(0, 0), (1, 1)], ids=["tail", "sweep"])
 def test_a_scalar_sweep_is_not_taken_for_a_tail(second, faults):
-    code = Code(False)
+    code = Code(Lowering())
     arrays = [code.memory(address, "float32") for address in code.parameters("one", "other")]
     for array, lanes in [(arrays[0], 8), (arrays[second], 1)]:
         with code.loop(0, BLOCK, lanes) as offset:

@@ -88,11 +88,7 @@ def scalar_as_compiled(listing, target):
 
     blocks = assembly.blocks(listing, "kernel_update")
     loops = list(filter(is_wide, assembly.innermost_loops(blocks)))
-    if not loops:
-        return ["no loop moves whole registers"]
-    # An operation that is taken apart costs an instruction a lane at least, and a main loop has two registers
-    # of lanes. A stray one or two belong to the tails that LLVM vectorizes by itself.
-    faults = [x for found in map(scalar, loops) if len(found) > 2 for x in found]
+    faults = [x for loop in loops for x in scalar(loop)] if loops else ["no loop moves whole registers"]
     # LLVM may unroll an 8-bit block's loop whole, and join it to the scalar work on the block's scale.
     unrolled = [scalar([block]) for block in blocks if is_wide([block])]
     return faults + [x for found in unrolled if len(found) >= BLOCK // 4 for x in found]
@@ -105,6 +101,9 @@ def scalar_parts(monkeypatch):
 
     def find(spec, name, **knobs):
         target = targets.find(name)
+        # LLVM would half vectorize the scalar tails, which would then look like main loops.
+        options = [*target.config.get("cl-opt", []), "-vectorize-loops:bool=false"]
+        target = dataclasses.replace(target, config={**target.config, "cl-opt": options})
         knobs = dataclasses.replace(cpu.default(target.lanes), **knobs)
         built = lowering.lower(describe(registry.find(spec.rule), spec), knobs, target, "kernel")
         listing = built.inspect_source("asm")

@@ -14,7 +14,7 @@ from tvmopt.rules import registry
 def test_version_and_help(cli):
     assert cli("--version") == f"tvmopt {tvmopt.__version__}\n"
     assert cli() == cli("--help") == cli("-h")
-    for command in ("list", "tune", "build", "inspect", "verify", "bench", "time"):
+    for command in ("list", "show", "tune", "build", "inspect", "verify", "bench", "time"):
         assert f"\n  {command} " in cli()
         assert f"Usage: tvmopt {command}" in cli(command, "--help")
 

@@ -1,7 +1,10 @@
 """The CPU design space. No choice here changes a result."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from tvmopt.runtime.abi.spec import Layout
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,11 @@ class Knobs:
     locality: int = 3  # of a prefetch: 3 fetches into the first-level cache, 2 the second, 0 as a stream
 
 
-def space(native_lanes: int) -> dict[str, list[int]]:
-    """The values that each knob may take, for registers of `native_lanes` float32 values."""
+def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[int]]:
+    """The values that each knob may take, for registers of `native_lanes` float32 values.
+
+    A knob that can't matter to a kernel of `layout` is left out. With none, any kernel's values are there.
+    """
     return {
         "lanes": sorted(
             {max(1, native_lanes // 2), native_lanes, 2 * native_lanes, min(4 * native_lanes, 64)}

@@ -1,7 +1,10 @@
 """The CUDA design space. No choice here changes a result."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from tvmopt.runtime.abi.spec import Layout
 
 
 @dataclass(frozen=True)
@@ -15,15 +18,23 @@ class Knobs:
     waves: int  # the grid's limit, in GPUs full of threads, or 0 for a warp to each tile
 
 
-def space(native_lanes: int) -> dict[str, list[int]]:
-    """The values that each knob may take, where one access moves `native_lanes` float32 values."""
-    return {
+def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[int]]:
+    """The values that each knob may take, where one access moves `native_lanes` float32 values.
+
+    A knob that can't matter to a kernel of `layout` is left out. With none, any kernel's values are there.
+    """
+    values = {
         "vector": [2 * native_lanes, 4 * native_lanes, 8 * native_lanes],
         "unroll": [1, 2, 4],
         "tile": [1024, 2048, 4096],
         "threads": [64, 128, 256],
         "waves": [0, 1, 4, 16],
     }
+    if layout and layout.blocked:
+        del values["unroll"]
+    if layout and (layout.by_row or layout.spec.mode == "rows"):
+        del values["tile"]
+    return values
 
 
 def default(native_lanes: int) -> Knobs:

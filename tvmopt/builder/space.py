@@ -6,14 +6,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..compiler.targets import Target
+from ..runtime.abi.spec import Layout
 from ..schedules import for_backend
 
 
 class Space:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, layout: Layout | None = None) -> None:
+        """With a layout, it has only the knobs that can matter to that kernel."""
         self._backend, self._lanes = for_backend(target.backend), target.lanes
         self.default = self._backend.default(target.lanes)
-        self.values: dict[str, list[int]] = self._backend.space(target.lanes)
+        self.values: dict[str, list[int]] = self._backend.space(target.lanes, layout)
 
     @property
     def unscheduled(self) -> Any:

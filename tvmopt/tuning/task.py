@@ -26,11 +26,12 @@ from .search import Search
 class Task:
     def __init__(self, rule: Rule, spec: Spec, target: Target, folder: Path) -> None:
         self.kernel, self.spec, self.target = describe(rule, spec), spec, target
-        self.space, self.path = Space(target), log_path(folder, target, spec)
+        self.space, self.path = Space(target, self.kernel.layout), log_path(folder, target, spec)
         self.search = Search(self.space)
         identity = (self.kernel.trace.digest, self.kernel.layout.states)
         self.digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        self._in_use = schedule_for(spec, target, folder if folder.is_dir() else None).knobs
+        in_use = schedule_for(spec, target, folder if folder.is_dir() else None).knobs
+        self._in_use = self.space.knobs(asdict(in_use))
         self._start()
         if self.path.is_file():
             self._resume(Log.read(self.path))

@@ -7,6 +7,8 @@ from .common import (
     BETA1,
     BETA2,
     BETAS,
+    FINE_MEAN,
+    FINE_SQUARES,
     FLAG,
     SQUARES,
     Inputs,
@@ -99,7 +101,7 @@ def sparse_adam(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 
 @rule(
     hypers={**_HYPERS, "lr": nonnegative(2e-3), "maximize": FLAG},
-    states={"exp_avg": State(), "exp_inf": State(nonnegative=True)},
+    states={"exp_avg": FINE_MEAN, "exp_inf": State(nonnegative=True)},
 )
 def adamax(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """Adam with the infinity norm, as in torch."""
@@ -144,7 +146,7 @@ def radam(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 
 @rule(
     hypers={**_HYPERS, "eps": nonnegative(1e-16), "eps_root": nonnegative(1e-16), "maximize": FLAG},
-    states={"exp_avg": State(), "exp_avg_var": SQUARES},
+    states={"exp_avg": FINE_MEAN, "exp_avg_var": FINE_SQUARES},
 )
 def adabelief(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """AdaBelief with decoupled weight decay, as in optax."""

@@ -1,12 +1,14 @@
 """Rules that divide by a history of squared gradients: Adagrad, Adadelta and RMSprop."""
 
 from collections.abc import Set
+from dataclasses import replace
 
 from ..runtime.abi.signature import Hyper, Switch
 from .common import (
     CENTERED_MEAN,
     CENTERED_SQUARES,
     DECAY,
+    FINE_SQUARES,
     FLAG,
     SQUARES,
     Inputs,
@@ -53,7 +55,7 @@ def rowwise_adagrad(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 
 @rule(
     hypers={"lr": nonnegative(1.0), "rho": Hyper(0.9, low=0, high=1), "eps": nonnegative(1e-6), **DECAY},
-    states={"square_avg": SQUARES, "acc_delta": SQUARES},
+    states={"square_avg": FINE_SQUARES, "acc_delta": SQUARES},
 )
 def adadelta(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """Adadelta, as in torch."""
@@ -65,7 +67,10 @@ def adadelta(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 @rule(
     name="caffe2.adadelta",
     hypers={"lr": Hyper(-0.01), "decay": Hyper(0.95, above=0, below=1), "epsilon": nonnegative(1e-5)},
-    states=dict.fromkeys(("moment", "moment_delta"), State(nonnegative=True, plain_half=True)),
+    states={
+        "moment": replace(FINE_SQUARES, plain_half=True),
+        "moment_delta": replace(SQUARES, plain_half=True),
+    },
     duplicates="sequential",
 )
 def caffe2_adadelta(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:

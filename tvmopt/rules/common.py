@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..runtime.abi.signature import Hyper
-from .contract import State
+from .contract import State, Widened
 from .ops import Expr, average, maximum, sqrt, where
 
 Inputs = Any  # `s` or `h`
@@ -16,6 +16,10 @@ FLAG = Hyper(False)
 SQUARES = State(nonnegative=True)
 # The variance is the difference of these two, so rounding either would swamp it.
 CENTERED_SQUARES, CENTERED_MEAN = State(nonnegative=True, min_bits=32), State(min_bits=32)
+# A mean whose sign or whose distance from the gradient decides the step, or that nothing as coarse divides.
+FINE_MEAN = Widened()
+# Noise in a divisor lengthens the step. It builds up where that only decays, or feeds another average.
+FINE_SQUARES = Widened(nonnegative=True)
 
 
 def nonnegative(default: float) -> Hyper:

@@ -1,7 +1,7 @@
 """MXNet's operators, with their keywords, defaults and state names."""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 from ..runtime.abi.signature import Hyper
 from .common import (
@@ -9,6 +9,8 @@ from .common import (
     BETA2,
     CENTERED_MEAN,
     CENTERED_SQUARES,
+    FINE_MEAN,
+    FINE_SQUARES,
     FLAG,
     SQUARES,
     Inputs,
@@ -45,8 +47,8 @@ _CONTRIB = {
 _MOMENTS = {"mean": State(), "var": SQUARES}
 
 
-def _momentum_states(on: Set[str]) -> States:
-    return {"mom": State()} if "momentum" in on else {}
+def _with_momentum(state: State) -> Callable[[Set[str]], States]:
+    return lambda on: {"mom": state} if "momentum" in on else {}
 
 
 def _clip(x: Expr, h: Inputs) -> Expr:
@@ -68,7 +70,7 @@ def _adam(size: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     return size * m / (sqrt(v) + h.epsilon), {"mean": m, "var": v}
 
 
-@rule(name="mxnet.adabelief", hypers=_CONTRIB, states=_MOMENTS)
+@rule(name="mxnet.adabelief", hypers=_CONTRIB, states={"mean": FINE_MEAN, "var": FINE_SQUARES})
 def adabelief(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """MXNet's adabelief_update and its mp and multi forms."""
     g = _clip(plus_decay(h.rescale_grad * g, h.wd, w), h)
@@ -90,7 +92,7 @@ def adam(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     return _adam(h.lr * _bias(h), _clip_first(w, g, h), s, h)
 
 
-@rule(name="mxnet.sgd", aliases=("ccsgd", "mxnet.ccsgd"), hypers=_MOMENTUM, states=_momentum_states)
+@rule(name="mxnet.sgd", aliases=("ccsgd", "mxnet.ccsgd"), hypers=_MOMENTUM, states=_with_momentum(State()))
 def sgd(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """MXNet's SGD, whose momentum buffer includes lr."""
     amount = h.lr * _clip_first(w, g, h)
@@ -131,7 +133,7 @@ def adagrad(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 @rule(
     name="mxnet.adadelta",
     hypers={**_COMMON, "rho": _RATE, "epsilon": nonnegative(1e-5)},
-    states={"acc_g": SQUARES, "acc_delta": SQUARES},
+    states={"acc_g": FINE_SQUARES, "acc_delta": SQUARES},
 )
 def adadelta(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """MXNet's Adadelta, which ignores lr."""
@@ -140,7 +142,7 @@ def adadelta(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     return plus_decay(direction, h.wd, w), {"acc_g": mean_square, "acc_delta": mean_delta}
 
 
-@rule(name="mxnet.signum", hypers={**_MOMENTUM, "wd_lh": nonnegative(0.0)}, states=_momentum_states)
+@rule(name="mxnet.signum", hypers={**_MOMENTUM, "wd_lh": nonnegative(0.0)}, states=_with_momentum(FINE_MEAN))
 def signum(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """MXNet's Signum, or signSGD without momentum."""
     if not h.has("momentum"):

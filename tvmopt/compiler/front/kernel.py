@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...rules import Rule, Scalar, State
+from ...rules.contract import Widened
 from ...runtime.abi.formats import FORMATS, MINIFLOAT
 from ...runtime.abi.job import Clock
 from ...runtime.abi.passes import passes_for
@@ -29,6 +30,16 @@ class Kernel:
         return formats <= {"bfloat16", MINIFLOAT.name} and self.spec.weights not in HIDDEN
 
     @property
+    def earlier(self) -> "Kernel | None":
+        """The same kernel with the first release's slots, where those differ.
+
+        Callers from C and through TVM hold their own arrays, which must go on working.
+        """
+        states = {name: _unwidened(state) for name, state in self.states.items()}
+        kernel = _laid_out(self.rule, self.spec, self.trace, states)
+        return None if kernel.layout == self.layout else kernel
+
+    @property
     def clock_size(self) -> int:
         return Clock.SCALARS + len(self.layout.scalars)
 
@@ -42,10 +53,19 @@ class Kernel:
         return self.past_column + self.clock_size
 
 
+def _unwidened(state: State) -> State:
+    return replace(state, min_bits=8) if isinstance(state, Widened) else state
+
+
 def describe(rule: Rule, spec: Spec) -> Kernel:
-    switches = set(spec.switches)
-    traced, declared = trace(rule, switches), rule.states(switches)
+    declared = rule.states(set(spec.switches))
     arrays = {name: state for name, state in declared.items() if isinstance(state, State)}
+    return _laid_out(rule, spec, trace(rule, set(spec.switches)), arrays)
+
+
+def _laid_out(rule: Rule, spec: Spec, traced: Trace, arrays: dict[str, State]) -> Kernel:
+    switches = set(spec.switches)
+    declared = rule.states(switches)
     always = rule.states(switches & set(rule.signature.switches))
     stored = tuple(
         StoredState(

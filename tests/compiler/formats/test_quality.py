@@ -1,0 +1,80 @@
+"""Every rule with narrow state against its own float32 run: no flung weight, and the same distance."""
+
+import numpy as np
+import pytest
+
+import tvmopt
+from tests.harness import normal
+from tvmopt.rules import registry
+
+BLOCK = 256
+# Each of these failed with all of its states in 8 bits.
+QUICK = ["adamax", "adabelief", "lion", "adadelta"]
+MOMENTUM = {name: {"momentum": 0.9} for name in ("sgd", "rmsprop", "mxnet.sgd", "mxnet.signum")}
+CASES = [
+    pytest.param(name, state, marks=[] if name in QUICK and state == "8bit" else pytest.mark.slow)
+    for name in sorted(name for name, rule in registry.registered().items() if rule.built_in)
+    for state in ("8bit", "bfloat16")
+]
+
+
+def runs(rule, state, shape):
+    """Weights and their optimizers, for float32 state and then for `state`."""
+    weights = [np.zeros(shape, np.float32) for _ in range(2)]
+    options = MOMENTUM.get(rule, {})
+    return weights, [
+        tvmopt.create(rule, [w], state=x, **options) for w, x in zip(weights, ("float32", state), strict=True)
+    ]
+
+
+@pytest.mark.parametrize(("rule", "state"), CASES)
+def test_an_outlier_flings_none_of_its_neighbours(rule, state, rng):
+    ratios = 10.0 ** np.arange(2, 11)[:, None]
+    weights, opts = runs(rule, state, (len(ratios), BLOCK))
+    largest = np.zeros((2, len(ratios)))
+    for _ in range(300):
+        grad = normal(rng, weights[0].shape, scale=1 / ratios)
+        grad[:, 0] = 1
+        for weight, opt, most in zip(weights, opts, largest, strict=True):
+            before = weight.copy()
+            opt.step([grad])
+            np.maximum(most, np.abs(weight - before)[:, 1:].max(axis=1), out=most)
+    lr = abs(registry.find(rule).signature.hypers["lr"].default or 0)
+    assert np.all(largest[1] <= 3 * np.maximum(largest[0], lr))
+
+
+@pytest.mark.parametrize(("rule", "state"), CASES)
+def test_2000_steps_move_as_far_as_in_float32(rule, state, rng):
+    """Rows: gradients with 0% to 100% of noise, and the same again stopping after 200 steps."""
+    levels = np.tile([0, 0.003, 0.03, 0.3, 1], 2)[:, None]
+    weights, opts = runs(rule, state, (len(levels), 4 * BLOCK))
+    means, noise = rng.uniform(0.01, 0.02, weights[0].shape), normal(rng, (101, *weights[0].shape))
+    grads = (means * (1 + levels * noise)).astype(np.float32)
+    for step in range(2000):
+        if step == 200:
+            grads[:, 5:] = 0
+        grad = grads[rng.integers(101)]
+        for opt in opts:
+            opt.step([grad])
+    wide, narrow = (weight.mean(axis=1) for weight in weights)
+    assert np.all(wide != 0)
+    np.testing.assert_allclose(narrow, wide, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "rule", ["adamw", *(pytest.param(x, marks=pytest.mark.slow) for x in ("adagrad", "amsgrad"))]
+)
+def test_a_spike_slows_its_block_only_past_the_stated_range(rule, rng):
+    """Rows: no spike, and spikes of 1e6 and 1e8. bfloat16 state is the remedy for the last."""
+    speeds = {}
+    for state in ("float32", "bfloat16", "8bit"):
+        weight, grad = np.zeros((3, BLOCK), np.float32), np.full((3, BLOCK), 1e-3, np.float32)
+        opt, spiked = tvmopt.create(rule, [weight], state=state), grad.copy()
+        spiked[:, 0] *= [1, 1e6, 1e8]
+        for step in range(4000):
+            weight[:] = 0
+            opt.step([spiked if step == 10 else grad])
+        speeds[state] = weight[:, 1:].mean(axis=1)
+    np.testing.assert_allclose(speeds["bfloat16"], speeds["float32"], rtol=0.05)
+    np.testing.assert_allclose(speeds["8bit"][:2], speeds["float32"][:2], rtol=0.05)
+    assert 0.01 < speeds["8bit"][2] / speeds["float32"][2] < 0.1

@@ -5,5 +5,5 @@ from types import ModuleType
 
 
 def for_backend(name: str) -> ModuleType:
-    """The module for "cpu" or "cuda". Each has `Knobs`, `space(lanes, layout)` and `default(lanes)`."""
+    """The module for "cpu" or "cuda". Each has `Knobs`, `space`, `default`, `unscheduled` and `streaming`."""
     return importlib.import_module(f".{name}", __name__)

@@ -44,3 +44,9 @@ def default(native_lanes: int) -> Knobs:
 def unscheduled(native_lanes: int) -> Knobs:
     """One element at a time. Tuning checks each candidate's results against this."""
     return replace(default(native_lanes), lanes=1, unroll=1, prefetch=0)
+
+
+def streaming(native_lanes: int) -> list[Knobs]:
+    """For a loop with no arithmetic. The fastest of these stands for the speed of memory."""
+    fetches = [(0, 3), (256, 3), (1024, 3), (1024, 2)]
+    return [replace(default(native_lanes), prefetch=ahead, locality=level) for ahead, level in fetches]

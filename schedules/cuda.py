@@ -43,3 +43,8 @@ def default(native_lanes: int) -> Knobs:
 
 def unscheduled(native_lanes: int) -> Knobs:
     return Knobs(vector=0, unroll=1, tile=4096, threads=128, waves=0)
+
+
+def streaming(native_lanes: int) -> list[Knobs]:
+    """For a loop with no arithmetic. The fastest of these stands for the speed of memory."""
+    return [default(native_lanes)]

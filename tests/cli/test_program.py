@@ -53,7 +53,7 @@ def test_whatever_stops_a_command_is_one_line(cli, monkeypatch, error, status, l
     def fail():
         raise error
 
-    monkeypatch.setattr(registry, "names", fail)
+    monkeypatch.setattr(registry, "registered", fail)
     found, _, err = cli.run("list")
     assert found == status and err.startswith(line) and err.count("\n") == 1
 

@@ -20,7 +20,7 @@ from .support import HOST, tried, tune_sgd
 @pytest.fixture
 def farm(monkeypatch):
     sources = rpc.runtime_sources()
-    sources["rounds.py"] += b"FOOTPRINT, FINAL_TURNS = 1 << 20, 5\n"  # the devices' own copy
+    sources["tools/rounds.py"] += b"FOOTPRINT, FINAL_TURNS = 1 << 20, 5\n"  # the devices' own copy
     monkeypatch.setattr(rpc, "runtime_sources", lambda: sources)
     program = os.path.join(os.path.dirname(__file__), "servers.py")
     with subprocess.Popen([sys.executable, program], stdout=subprocess.PIPE) as process:

@@ -89,7 +89,7 @@ def miscompile(monkeypatch):
     """Makes the chosen schedules compute a state that is a few ulps off, and another fail to build."""
 
     def sabotage(wrong, unbuildable=None):
-        def written(modules, folder):
+        def written(modules, folder, built):
             [(target, [(kernel, schedule)])] = modules
             if schedule.knobs == unbuildable:
                 raise tvmopt.BuildError("the compiler gave up")

@@ -128,6 +128,9 @@ def tune(
     # An out= kernel runs its dense twin's loop, and takes its schedule.
     wanted = [(rule, spec) for rule, spec in expanded if spec.mode != "out"]
     machines = targets.distinct(map(targets.find, variants.listed(target, "target")))
+    for machine in machines:
+        if not machine.platform.bundles:
+            raise InvalidValueError(f"cannot tune for {machine.name}: measuring needs tvmopt's runtime there")
     exported, imported = _path("export_round", export_round), _path("import_times", import_times)
     usual, most = (_EXPORTED, _MOST_EXPORTED) if exported else (_TRIALS, _MOST_TRIALS)
     count = usual if trials is None else parse_integer("trials", trials, 1, most)

@@ -10,6 +10,7 @@ import numpy as np
 from tests.deploy import tools
 from tests.harness import assert_within, normal, spacing
 from tests.reference import Reference, float64
+from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu.header import header
 from tvmopt.compiler.cpu.library import build_library
@@ -18,7 +19,6 @@ from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.arrays.views import numpy_dtype
 from tvmopt.runtime.state import codecs
-from tvmopt.schedules import cpu
 
 GUARD = 3  # items on each side of the weights, which also leaves them off every vector boundary
 SEED, POSITION = 11, 1
@@ -138,9 +138,9 @@ class Case:
 
 def build(cases, target, folder, *flags, linker=None):
     machine = targets.find(target)
-    linker = linker or [tools.compiler(target)]
+    linker = linker or tools.linker(target)
     kernels = list({case.kernel.spec: case.kernel for case in cases}.values())
-    archive = build_library([(x, cpu.default(machine.lanes)) for x in kernels], machine, "tvmopt", False)
+    archive = build_library([(x, Space(machine).default) for x in kernels], machine, "tvmopt", False)
     (folder / "libcases.a").write_bytes(archive)
     (folder / "cases.h").write_text(header(kernels, "cases", "tvmopt"))
     blocks = "\n".join(case.source(n) for n, case in enumerate(cases))

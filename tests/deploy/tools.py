@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,14 @@ _SYSTEMS = {
     "armv7l": ("arm-linux-gnueabihf", "qemu-arm"),
     "riscv64": ("riscv64-linux-gnu", "qemu-riscv64"),
 }
+BOARD = Path(__file__).with_name("board")
+# For each core: QEMU's board, where its flash and its RAM start, and the rate of its SysTick in MHz.
+BOARDS = {
+    "cortex-m4": ("mps2-an386", 0, 0x20000000, 25),
+    "cortex-m7": ("mps2-an500", 0, 0x20000000, 25),
+    "cortex-m33": ("mps2-an505", 0x10000000, 0x38000000, 20),
+    "cortex-m55": ("mps3-an547", 0, 0x21000000, 32),
+}
 
 
 def absent(reason):
@@ -37,7 +46,22 @@ def compiler(target):
     return need("cc" if arch == platform.machine() else f"{_SYSTEMS[arch][0]}-gcc")
 
 
-def emulator(target, cpu):
+def linker(target):
+    """The command that compiles and links a program. On a board it has stdio, malloc and board/board.h."""
+    if target not in BOARDS:
+        return [compiler(target)]
+    _, flash, ram, megahertz = BOARDS[target]
+    start = [f"-I{BOARD}", f"-DBOARD_MHZ={megahertz}", BOARD / "start.c", "-nostartfiles"]
+    memory = [f"-Wl,--defsym=flash={flash},--defsym=ram={ram},--gc-sections", f"-T{BOARD / 'link.ld'}"]
+    flags = targets.find(target).platform.flags
+    return [need("arm-none-eabi-gcc"), *flags, "--specs=rdimon.specs", *start, *memory]
+
+
+def emulator(target, cpu=None):
+    """The command that runs the program named after it, with its files, output and exit status."""
+    if target in BOARDS:
+        alone = ["-nodefaults", "-display", "none", "-nic", "none", "-semihosting"]
+        return [need("qemu-system-arm"), "-M", BOARDS[target][0], *alone, "-icount", "shift=0", "-kernel"]
     return [need(_SYSTEMS[targets.find(target).requires.arch][1]), "-cpu", cpu]
 
 

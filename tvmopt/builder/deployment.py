@@ -21,7 +21,7 @@ def check(
     wanted: Sequence[tuple[Rule, Spec]], targets: Sequence[Target], folder: Path, extras: Extras
 ) -> None:
     """Refuse what would stop a build, before any long work."""
-    check_destination(folder)
+    check_destination(folder, any(target.platform.bundles for target in targets))
     extras.check([rule for rule, _ in wanted], targets, folder)
     for target in targets:
         Toolchain.find(target)
@@ -42,7 +42,10 @@ def build(
         (target, [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels])
         for target in targets
     ]
-    files = bundle.files(modules, known_answers(kernels), single=True)
+    bundled = [(target, scheduled) for target, scheduled in modules if target.platform.bundles]
+    files = bundle.files(bundled, known_answers(kernels), single=True) if bundled else {}
     made = extras.files(modules, files)
-    publish(folder, made | files, lambda path: extras.earlier([rule for rule, _ in wanted], path))
+    publish(
+        folder, made | files, lambda path: extras.earlier([rule for rule, _ in wanted], path), bool(files)
+    )
     return [folder / name for name in made]

@@ -81,6 +81,16 @@ class Extras:
         return "_".join(["tvmopt", *names]) if len(names) <= _RULES_IN_A_NAME else "tvmopt"
 
     def check(self, rules: Sequence[Rule], targets: Sequence[Target], folder: Path) -> None:
+        for target in targets:
+            if not target.platform.bundles and (self.wheel or not self.c):
+                remedy = "leave it out of a wheel's build" if self.wheel else "add --c, or c=True in Python"
+                raise InvalidValueError(
+                    f"{target.name} gets only the C library, not a Python bundle; {remedy}"
+                )
+            if self.openmp and not target.platform.openmp:
+                raise InvalidValueError(
+                    f"openmp is for Linux; on {target.name}, pass your own threads in the options' `parallel`"
+                )
         if not self.c:
             return
         for target in targets:

@@ -13,21 +13,24 @@ from ..runtime.files import replacing, reported
 _NAMED_BY_CONTENT = re.compile(r"answers-([0-9a-f]{16})\.safetensors|.+-([0-9a-f]{16})\.so")
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, bundle: bool = True) -> None:
     with reported("write a bundle to", folder):
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise FileError(f"{nearest} is a file, expected a folder for the bundle")
-        foreign = (folder / manifest.NAME).exists() and not manifest.is_ours(folder)
+        foreign = bundle and (folder / manifest.NAME).exists() and not manifest.is_ours(folder)
         if foreign and not any(map(_is_built, folder.iterdir())):  # which would make it a damaged one
             raise FileError(f"{folder} holds a {manifest.NAME} that is not a bundle's; choose another folder")
 
 
 def publish(
-    folder: Path, files: Mapping[str, bytes], outdated: Callable[[Path], bool] = lambda path: False
+    folder: Path,
+    files: Mapping[str, bytes],
+    outdated: Callable[[Path], bool] = lambda path: False,
+    bundle: bool = True,
 ) -> None:
     """The files take their places in order, once all are written. With the manifest last, the folder holds
-    a whole bundle, old or new, at every moment."""
+    a whole bundle, old or new, at every moment. Without `bundle`, one that is there stays."""
     with reported("write a bundle to", folder):
         folder.resolve().mkdir(parents=True, exist_ok=True)
         with manifest.locked(folder, writing=True):
@@ -36,7 +39,7 @@ def publish(
                     # What a link points at may belong to another bundle.
                     written.enter_context(replacing(folder / name, follow=False)).write_bytes(data)
             for path in folder.iterdir():
-                if path.name not in files and (_is_built(path) or outdated(path)):
+                if path.name not in files and ((bundle and _is_built(path)) or outdated(path)):
                     path.unlink(missing_ok=True)
 
 

@@ -14,7 +14,7 @@ class Space:
     def __init__(self, target: Target, layout: Layout | None = None) -> None:
         """With a layout, it has only the knobs that can matter to that kernel."""
         self._backend, self._lanes = for_backend(target.backend), target.lanes
-        self.default = self._backend.default(target.lanes)
+        self.default = replace(self._backend.default(target.lanes), **target.knobs)
         self.values: dict[str, list[int]] = self._backend.space(target.lanes, layout)
 
     @property

@@ -38,8 +38,9 @@ def glue_flags(target: Target) -> list[str]:
         "FLAT_WIDTH": FLAT_WIDTH,
         "BLOCK": BLOCK,
         "MOST_THREADS": MOST_THREADS,
+        "CHECKS_CPU": int(any(needs)),
         "NEEDS": ",".join(map(hex, needs)),
-        "NEON32": int("neon" in target.requires.features),
+        "NEON32": int(target.flushes),
     }
     return [f"-I{GLUE}", *(f"-DTVMOPT_{name}={value}" for name, value in values.items() if name.isupper())]
 

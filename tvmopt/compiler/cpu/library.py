@@ -29,7 +29,7 @@ def build_library(
 
     Private symbols carry a digest of what they were built from, so that any two libraries link together.
     """
-    toolchain, tag = Toolchain.find(target), fingerprint(target.requires, openmp)[:8]
+    toolchain, tag = Toolchain.find(target), fingerprint(target.requires, target.platform, openmp)[:8]
     flags = [
         *_SMALL,
         *forms.glue_flags(target),

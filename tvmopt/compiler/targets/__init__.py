@@ -5,10 +5,12 @@ from typing import Any
 
 from ...runtime.errors import InvalidValueError, unknown
 from . import gpu
+from .ports import PORTS
 from .presets import BASELINES, PRESETS, Target, distinct, host
 
-__all__ = ["BASELINES", "PRESETS", "Target", "distinct", "find", "host"]
+__all__ = ["BASELINES", "PORTS", "PRESETS", "Target", "distinct", "find", "host"]
 
+_NAMED = PRESETS | PORTS
 _SPELLINGS = {"arm64": "aarch64", "amd64": "x86-64", "neoverse": "neoverse-n1", "native": "host"}
 
 
@@ -29,6 +31,8 @@ def find(name: Any) -> Target:
     key = _SPELLINGS.get(key, key)
     if key == "host":
         return host()
-    if key not in PRESETS:
-        raise InvalidValueError(unknown("target", name, ["host", *PRESETS]))
-    return PRESETS[key]
+    if key == "musl":
+        key = f"{host().name}-musl"
+    if key not in _NAMED:
+        raise InvalidValueError(unknown("target", name, ["host", *_NAMED]))
+    return _NAMED[key]

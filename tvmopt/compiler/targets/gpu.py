@@ -6,6 +6,7 @@ from ...runtime.arrays.views import CUDA, DeviceId
 from ...runtime.devices.cuda import driver
 from ...runtime.devices.machine import Requirements, architecture
 from ...runtime.errors import InvalidValueError, unknown
+from .platforms import LINUX
 from .presets import Target
 
 _FAST_MATH = "-fast-math"
@@ -14,7 +15,8 @@ _OLDEST = 70
 
 def _target(name: str, capability: int, arch: str) -> Target:
     config = {"kind": "cuda", "arch": f"sm_{capability}"}
-    return Target(name, config, Requirements(arch, (), cuda=capability), lanes=4, native_half=True)
+    requires = Requirements(arch, (), cuda=capability)
+    return Target(name, config, requires, lanes=4, native_half=True, platform=LINUX[arch])
 
 
 PRESETS = {

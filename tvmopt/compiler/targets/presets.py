@@ -1,11 +1,12 @@
 """What a target is, and the CPUs that have names."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...runtime.devices.machine import FEATURES, Requirements, architecture
 from ...runtime.errors import DeviceError
+from .platforms import LINUX, Platform
 
 HOSTS = ("x86_64", "aarch64")
 
@@ -38,6 +39,9 @@ class Target:
     requires: Requirements
     lanes: int  # float32 values in a vector register
     native_half: bool  # whether it converts float16 in hardware
+    platform: Platform
+    flushes: bool = False  # whether its vector instructions take subnormal numbers for zero
+    knobs: dict[str, int] = field(default_factory=dict)  # where its default schedule differs from the usual
 
     @property
     def backend(self) -> str:
@@ -49,7 +53,8 @@ def cpu_target(name: str, config: dict[str, Any], requires: Requirements) -> Tar
     has = set(requires.features)
     vectors = requires.arch in HOSTS or has & {"neon", "v"}
     lanes = 16 if "avx512f" in has else 8 if "avx" in has else 4 if vectors else 1
-    return Target(name, config, requires, lanes, "f16c" in has or requires.arch == "aarch64")
+    native_half = "f16c" in has or requires.arch == "aarch64"
+    return Target(name, config, requires, lanes, native_half, LINUX[requires.arch], flushes="neon" in has)
 
 
 def baseline_with(arch: str, features: tuple[str, ...]) -> dict[str, Any]:

@@ -9,37 +9,18 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from tvm_ffi import libinfo
 
 from ...runtime.devices.machine import architecture
 from ...runtime.errors import BuildError
 from ...runtime.files import replacing
+from .platforms import LINUX
 from .presets import Target
 from .store import cache_folder, fingerprint
 
-_FLAGS = ("-O2", "-g0", "-fPIC", "-fvisibility=hidden")
+_FLAGS = ("-O2", "-g0", "-fvisibility=hidden")
 _ZIG = (sys.executable, "-m", "ziglang")
-_ZIG_GLIBC = "2.28"
-
-
-class _System(NamedTuple):
-    """The flags hold the glue to the baseline, whatever the compiler's default: it runs the CPU check."""
-
-    triple: str
-    gcc_flags: tuple[str, ...]
-    zig_cpu: str = "baseline"
-
-
-_SYSTEMS = {
-    "x86_64": _System("x86_64-linux-gnu", ("-march=x86-64",)),
-    "aarch64": _System("aarch64-linux-gnu", ("-march=armv8-a", "-mno-outline-atomics")),
-    "armv7l": _System(
-        "arm-linux-gnueabihf", ("-march=armv7-a", "-mfpu=vfpv3-d16"), "generic+v7a+vfp3d16-neon-d32"
-    ),
-    "riscv64": _System("riscv64-linux-gnu", ("-march=rv64gc",)),
-}
 
 
 def ffi_includes() -> list[str]:
@@ -63,26 +44,27 @@ class Toolchain:
     @classmethod
     def find(cls, target: Target) -> "Toolchain":
         """The compiler that the environment names, else the system's, else the ziglang package's."""
-        arch, system = target.requires.arch, _SYSTEMS[target.requires.arch]
-        native = arch == architecture()
-        variables = [f"TVMOPT_CC_{arch.upper()}", *(["CC"] if native else [])]
+        platform = target.platform
+        native = platform == LINUX.get(architecture())
+        variables = [f"TVMOPT_CC_{platform.name.upper()}", *(["CC"] if native else [])]
         variable = next((name for name in variables if os.environ.get(name, "").strip()), None)
         if variable:
             candidates = [_words(variable)]
         else:
-            names = ["cc", "gcc", "clang"] if native else [f"{system.triple}-gcc"]
-            candidates = [[name] for name in [*names, "ziglang"]]
+            names = ["cc", "gcc", "clang"] if native else [platform.gcc]
+            candidates = [[name] for name in [*names, "ziglang"] if name]
         for words in candidates:
             if words == ["ziglang"] and importlib.util.find_spec("ziglang"):
-                return cls((*_ZIG, "cc", f"--target={system.triple}.{_ZIG_GLIBC}", f"-mcpu={system.zig_cpu}"))
+                return cls((*_ZIG, "cc", *platform.zig))
             if shutil.which(words[0]):
-                return cls((*words, *system.gcc_flags))
+                return cls((*words, *platform.flags))
         if variable:
             raise BuildError(f"{variable} names the C compiler {candidates[0][0]!r}, which was not found")
-        package = "gcc" if native else f"gcc-{system.triple.replace('_', '-')}"
+        package = "gcc" if native else platform.package
+        apt = f"`apt install {package}` or " if package else ""
+        otherwise = "load a prebuilt bundle" if platform.bundles else f"name one in {variables[0]}"
         raise BuildError(
-            f"no C compiler for {target.name} was found; run `apt install {package}` or "
-            "`pip install 'tvmopt[zig]'`, or load a prebuilt bundle"
+            f"no C compiler for {target.name} was found; run {apt}`pip install 'tvmopt[zig]'`, or {otherwise}"
         )
 
     def run(self, *arguments: str | Path) -> str:

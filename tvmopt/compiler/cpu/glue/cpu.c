@@ -1,6 +1,9 @@
 /* Whether this CPU has the bits in TVMOPT_NEEDS, which runtime/devices/machine.py describes. */
 #include "single.h"
 
+#if !TVMOPT_CHECKS_CPU
+int tvmopt_cpu_fits(void) { return 1; }
+#else
 #ifdef __x86_64__
 #include <cpuid.h>
 
@@ -34,3 +37,4 @@ int tvmopt_cpu_fits(void) {
   __atomic_store_n(&fitted, 1, __ATOMIC_RELAXED);
   return 1;
 }
+#endif

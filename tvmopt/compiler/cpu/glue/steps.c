@@ -39,8 +39,8 @@ static void claim_tiles(void *data) {
   }
 }
 
-/* 32-bit NEON always takes subnormal numbers for zero. Scalar code must too, or a result would depend on
-   whether its element fell in a vector or in the tail. */
+/* 32-bit NEON and Helium always take subnormal numbers for zero. Scalar code must too, or a result would depend
+   on whether its element fell in a vector or in the tail. */
 static void work(void *data) {
 #if TVMOPT_NEON32
   enum { FLUSH_TO_ZERO = 1 << 24, DEFAULT_NAN = 1 << 25 };

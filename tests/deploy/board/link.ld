@@ -1,0 +1,14 @@
+/* The symbols flash and ram come from the command line. */
+MEMORY {
+  FLASH : ORIGIN = flash, LENGTH = 512K
+  RAM : ORIGIN = ram, LENGTH = 4M
+}
+ENTRY(reset)
+SECTIONS {
+  .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > FLASH
+  .ARM.exidx : { *(.ARM.exidx*) } > FLASH
+  .data : ALIGN(8) { data_start = .; *(.data*) . = ALIGN(8); data_end = .; } > RAM AT > FLASH
+  .bss : { *(.bss*) *(COMMON) . = ALIGN(8); end = .; } > RAM
+  data_in_flash = LOADADDR(.data);
+  stack_top = ORIGIN(RAM) + LENGTH(RAM);
+}

@@ -3,6 +3,7 @@
 import datetime
 import math
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -339,7 +340,13 @@ def main(rank, folder):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), timeout, world_size=2, rank=rank)
     for name, function in CHECKS.items():
-        function(folder / name)
+        progress = folder / f"rank{rank}"  # names the check even after a crash or a hang
+        progress.write_text(name)
+        try:
+            function(folder / name)
+        except BaseException:
+            progress.write_text(f"{name}:\n{traceback.format_exc()}")
+            raise
     dist.destroy_process_group()
 
 

@@ -16,7 +16,7 @@ from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_majo
 from ..devices import device_for
 from ..devices.base import Buffer, KernelSource, KeyIndex, LoadedKernel
 from ..errors import InvalidTypeError, InvalidValueError, RuleError
-from . import codecs
+from . import codecs, hidden
 from .rows import key_index
 
 
@@ -93,6 +93,8 @@ class Parameter:
         self.by_row = layout.by_row
         self.states: dict[str, StoredState] = {}
         self.buffers: dict[str, Buffer] = {}
+        # A checkpoint's hidden bits in another format. They wait for a step, since the weights may load last.
+        self.carried: dict[str, np.ndarray] = {}
         self.clock = self.device.allocate(8 * (Clock.SCALARS + len(layout.scalars)))
         self.device.write(self.clock, np.array([0.0, 0.0, *(initial for _, initial in layout.scalars)]))
         self._allocate(layout, values)
@@ -166,7 +168,9 @@ class Parameter:
         return sum(buffer.nbytes for buffer in self.buffers.values())
 
     def make_ready(self, layout: Layout, values: np.ndarray) -> None:
-        """Arrange the state for a kernel. It only does work when a step first uses rows or a new state."""
+        """Arrange the state for a kernel. It only does work after loading, or for new rows or states."""
+        if self.carried and layout.spec.mode != "out":
+            self._take_carried(layout)
         rows = layout.spec.mode == "rows"
         if (rows or layout.positional) and self.order != row_major(self.shape):
             self._reorder(row_major(self.shape))
@@ -175,6 +179,25 @@ class Parameter:
         wanted = {state.name for state in layout.states}
         if self.newest - wanted or wanted - self.states.keys():
             self._change_states(layout, values)
+
+    def read_weight(self) -> np.ndarray:
+        return self.device.to_host(self.weight_view())
+
+    def convert_carried(self) -> None:
+        """Derive this format's hidden bits from the carried ones, for the weights as they are now."""
+        if self.carried and self.weights in HIDDEN:
+            bits = hidden.converted(self.weights, self.read_weight(), self.carried)
+            self.device.write(self.buffers[HIDDEN[self.weights][0]], bits.transpose(self.order))
+
+    def _take_carried(self, layout: Layout) -> None:
+        self.convert_carried()
+        if self.weights is None:  # wide weights hold the bits themselves
+            weight = hidden.restored(self.read_weight(), self.carried)
+            flat = self.buffer_of(Slot("weight", self.dtype, "element"), weight, row_major(self.shape))
+            kernel = self.source.kernel(layout.spec, self.device_id)
+            self.device.copy_range(kernel, self.weight_view(), 0, self.size, flat, gather=False)
+        self.carried = {}
+        self.replace(self.buffers, self.states, self.order, self.by_row)
 
     def _change_states(self, layout: Layout, values: np.ndarray) -> None:
         """A momentum buffer that is turned off before its first step must start afresh when it is back on."""

@@ -9,11 +9,11 @@ import numpy as np
 from ..abi.formats import DTYPES
 from ..abi.job import Clock
 from ..abi.signature import parse_number
-from ..abi.spec import LOW, MASTER, StoredState
+from ..abi.spec import HIDDEN, LOW, MASTER, StoredState
 from ..arrays.views import row_major, view_of
 from ..devices import device_for
 from ..errors import FormatError, MissingKernelError
-from . import codecs
+from . import codecs, hidden
 from .parameter import Parameter
 
 
@@ -22,24 +22,30 @@ def export(parameter: Parameter, float32: bool) -> dict[str, Any]:
     names = (name for name, _ in parameter.first_layout.scalars)
     scalars = dict(zip(names, clock[Clock.SCALARS :].tolist(), strict=True))
     states = parameter.started_states()
+    parameter.convert_carried()
     arrays = {slot.name: parameter.read(slot) for slot in parameter.slots_for(states)}
     if float32:
         decoded = {name: codecs.decode(state, arrays) for name, state in states.items()}
         if LOW in arrays:
-            decoded[MASTER] = codecs.joined(_weights(parameter), arrays[LOW])
+            decoded[MASTER] = codecs.joined(parameter.read_weight(), arrays[LOW])
         if MASTER in arrays:
-            decoded[MASTER] = codecs.followed(_weights(parameter), arrays[MASTER])
+            decoded[MASTER] = codecs.followed(parameter.read_weight(), arrays[MASTER])
+        if parameter.weights is None and parameter.carried:
+            decoded[MASTER] = hidden.restored(parameter.read_weight(), parameter.carried).astype(np.float32)
         arrays = decoded
+    elif parameter.weights is None:
+        arrays |= {name: array.copy() for name, array in parameter.carried.items()}
     return {"step": int(clock[Clock.STEP]), **scalars, **arrays}
 
 
-def _weights(parameter: Parameter) -> np.ndarray:
-    return parameter.device.to_host(parameter.weight_view())
+def prepare_import(
+    parameter: Parameter, entry: Any, where: str = "", by_row: bool = False
+) -> Callable[[], None]:
+    """Check an entry in any storage format and convert it. Only the returned function writes.
 
-
-def prepare_import(parameter: Parameter, entry: Any) -> Callable[[], None]:
-    """Check an entry in any storage format and convert it. Only the returned function writes."""
-    where = f"the checkpoint's {parameter.label}"
+    `by_row` asks for blocks that end at rows, even where the entry's scales do not.
+    """
+    where = where or f"the checkpoint's {parameter.label}"
     if not isinstance(entry, Mapping):
         raise FormatError(f"{where} is a {type(entry).__name__}, expected a dict")
     clock = _clock(parameter, entry, where)
@@ -53,8 +59,8 @@ def prepare_import(parameter: Parameter, entry: Any) -> Callable[[], None]:
     ranks = {
         arrays[state.scale].ndim for state in states.values() if state.scale in arrays and state.form.blocked
     }
-    by_row = parameter.first_layout.by_row or 2 in ranks
-    converted = _hidden(parameter, arrays)
+    by_row = by_row or parameter.first_layout.by_row or 2 in ranks
+    converted, carried = _hidden(parameter, arrays)
     for state in states.values():
         converted |= _converted(state, arrays, by_row)
     narrow = any(state.form.blocked for state in states.values())
@@ -68,6 +74,8 @@ def prepare_import(parameter: Parameter, entry: Any) -> Callable[[], None]:
         parameter.device.write(parameter.clock, clock)
         parameter.replace(buffers, states, order, by_row)
         parameter.newest = {name for name, state in states.items() if state.optional}
+        parameter.carried = carried
+        parameter.convert_carried()
 
     return commit
 
@@ -154,14 +162,18 @@ def _converted(state: StoredState, arrays: Mapping[str, np.ndarray], by_row: boo
     return codecs.encode(state, codecs.decode(state, arrays), by_row)
 
 
-def _hidden(parameter: Parameter, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The weights' hidden bits. Zeros stand for none: the kernels then take the weights as they find them."""
-    if parameter.weights == "split":
-        if MASTER in arrays and LOW not in arrays:
-            return {LOW: codecs.low_half(_weights(parameter), arrays[MASTER])}
-        return {LOW: arrays.get(LOW, np.zeros(parameter.shape, np.int16))}
-    if parameter.weights == "master":
-        if LOW in arrays and MASTER not in arrays and parameter.dtype == "bfloat16":
-            return {MASTER: codecs.joined(_weights(parameter), arrays[LOW])}
-        return {MASTER: arrays.get(MASTER, np.zeros(parameter.shape, np.float32))}
-    return {}
+def _hidden(
+    parameter: Parameter, arrays: Mapping[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The hidden bits in the parameter's own format, and those to carry until its weights are known.
+
+    Zeros stand for none: the kernels then take the weights as they find them.
+    """
+    own, usable = {}, [MASTER, LOW] if parameter.weights is None else []
+    if parameter.weights in HIDDEN:
+        name, dtype = HIDDEN[parameter.weights]
+        own = {name: arrays.get(name, np.zeros(parameter.shape, dtype))}
+        usable = [MASTER, LOW] if name not in arrays and parameter.dtype == "bfloat16" else []
+    if usable:
+        parameter.weight_view()  # converting reads it, and by then must not fail
+    return own, {name: arrays[name].copy() for name in usable if name in arrays and arrays[name].any()}

@@ -104,6 +104,18 @@ def test_a_torch_optimizer(restored):
         assert_as_the_release_went_on(p.detach().double(), weight.double())
 
 
+def test_torch_optimizers_with_8bit_state():
+    for opt, saved, decoded in pickle.loads((STORED / "torch/8bit.pickle").read_bytes()).values():
+        [p] = write.torch_parameters(opt)
+        loaded = type(opt)([p.detach().clone()], state="8bit")
+        loaded.load_state_dict(saved)
+        for restored in (opt, loaded):
+            [entry] = restored.state.values()
+            assert all(torch.equal(entry[name].float(), value.float()) for name, value in decoded.items())
+            write.torch_step(restored, STEPS + 1)
+        assert torch.equal(p, *write.torch_parameters(loaded))
+
+
 def test_a_manifest(tmp_path, cli):  # noqa: F811
     """Native code is not kept in git. test_release.py runs a whole bundle."""
     path = Path(shutil.copy(STORED / "bundle/manifest.json", tmp_path))

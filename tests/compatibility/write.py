@@ -166,6 +166,22 @@ def write_torch(folder):
     torch.save(expected | {"next": weights}, folder / "expected.pt")
 
 
+def write_torch_8bit(folder):
+    """Rules of which a later release may keep some states wider."""
+    import torch
+
+    import tvmopt.torch
+
+    kept = {}
+    for name in ("Adamax", "AdaBelief", "Lion", "Signum", "Adadelta"):
+        p = torch.nn.Parameter(torch.from_numpy(values(0, np.float32, (2, 150))))
+        opt = getattr(tvmopt.torch, name)([p], lr=LR, state="8bit")
+        for step in range(1, STEPS + 1):
+            torch_step(opt, step)
+        kept[name] = opt, opt.state_dict(), opt.state_dict(float32=True)["state"][0]
+    (folder / "8bit.pickle").write_bytes(pickle.dumps(kept))
+
+
 def write_manifest(folder, scratch):
     variants = {"dtypes": "bfloat16", "state": "8bit", "rows": True}
     bundle = tvmopt.build(["lamb", "rowwise_adagrad"], scratch / "bundle", "x86-64", **variants)
@@ -192,6 +208,7 @@ def main(out):
     write_checkpoints(folder("checkpoints"))
     write_named_checkpoint(out / "checkpoints")
     write_torch(folder("torch"))
+    write_torch_8bit(out / "torch")
     with tempfile.TemporaryDirectory() as scratch:
         write_c_states(folder("c"), Path(scratch))
         write_manifest(folder("bundle"), Path(scratch))

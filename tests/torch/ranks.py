@@ -303,6 +303,18 @@ def split_weights_may_be_resharded(folder):
 
 
 @check
+def sharded_8bit_state_is_edited_through_its_values(folder):
+    model = sharded(torch.bfloat16)
+    opt = AdamW(model.parameters(), **NOISY)
+    fit(model, opt, own_seeds(range(2)))
+    expected = [entry["exp_avg"] / 2 for entry in opt.state_dict(float32=True)["state"].values()]
+    for entry in opt.state.values():
+        entry["exp_avg"].div_(2)
+    found = [entry["exp_avg"] for entry in opt.state_dict(float32=True)["state"].values()]
+    assert_identical(whole(found), whole(expected))
+
+
+@check
 def scales_of_a_division_by_rows_do_not_load_into_one_by_columns(folder):
     rows, columns = (
         torch.nn.ParameterList([spread(normal((32, 32), 0, torch.bfloat16), Shard(axis))]) for axis in (0, 1)

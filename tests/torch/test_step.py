@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tvmopt
 from tests.torch.pairs import (
@@ -174,6 +175,64 @@ def test_a_schedule_may_end_below_zero():
     assert_alike(ours, theirs)
 
 
+def test_a_cycle_may_take_nesterovs_momentum_to_zero():
+    ours, theirs = pair("SGD", lr=0.1, momentum=0.9, nesterov=True)
+    for opt in (ours, theirs):
+        opt.add_param_group({"params": parameters(), "momentum": 0, "dampening": 0.5})
+        schedule = schedulers.CyclicLR(opt, 0.01, 0.1, step_size_up=2, base_momentum=0)
+        for step in range(5):
+            train(opt, steps=[step])
+            schedule.step()
+    assert_alike(ours, theirs)
+    with pytest.raises(tvmopt.InvalidValueError, match="momentum"):
+        SGD(parameters(), nesterov=True)
+
+
+def test_options_are_read_as_loosely_as_torch_reads_them():
+    ours, theirs = pair(amsgrad=None, weight_decay=False, maximize=1.0, ours={"skip_nonfinite": None})
+    for opt in (ours, theirs):
+        train(opt)
+        opt.param_groups[0].update(maximize=None, weight_decay=-1e-18, eps=False)
+        train(opt)
+    assert_alike(ours, theirs)
+    with pytest.raises(tvmopt.InvalidTypeError, match="amsgrad"):
+        AdamW(parameters(), amsgrad="False")
+
+
+@pytest.mark.parametrize("copies_defaults", [False, True])
+def test_a_wrapper_that_shares_the_groups_may_add_one(copies_defaults):
+    ours, theirs = pair()
+    for opt in (ours, theirs):
+        wrapper = torch.optim.Optimizer(parameters(), dict((opt if copies_defaults else theirs).defaults))
+        wrapper.param_groups = opt.param_groups
+        wrapper.add_param_group({"params": parameters()})
+        train(opt)
+    assert_alike(ours, theirs)
+    assert AdamW(parameters(), **ours.defaults).defaults == ours.defaults
+
+
+@pytest.mark.parametrize("what", ["parameter", "gradient", "exp_avg"])
+def test_a_wrapper_subclass_is_refused_by_name(what):
+    def wrapped(name):
+        return TwoTensor(torch.ones(3), torch.ones(3)) if name == what else torch.ones(3)
+
+    p = torch.nn.Parameter(wrapped("parameter"))
+    opt, p.grad = AdamW([p]), wrapped("gradient")
+    opt.state[p].update(step=1, exp_avg=wrapped("exp_avg"), exp_avg_sq=torch.ones(3))
+    with pytest.raises(tvmopt.InvalidTypeError, match=f"{what} .*is a TwoTensor"):
+        opt.step()
+
+
+def test_optimizers_of_one_parameter_each_need_their_own_seeds():
+    def stepped(seed):
+        p = torch.nn.Parameter(torch.ones(512, dtype=torch.bfloat16))
+        p.grad = torch.ones_like(p)
+        AdamW([p], weights="stochastic", state="8bit", seed=seed).step()
+        return p
+
+    assert torch.equal(stepped(0), stepped(0)) and not torch.equal(stepped(0), stepped(1))
+
+
 def test_momentum_may_start_late():
     ours, theirs = pair("SGD", lr=0.1, dampening=0.5)
     for opt in (ours, theirs):
@@ -263,6 +322,19 @@ def test_grad_scaler_unscales_and_skips(dtype):
     for p, q in zip(params, exact, strict=True):
         close(ours.state[p].get("weight_master", p), q)
         close(ours.state[p]["exp_avg"], theirs.state[q]["exp_avg"])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_grad_scaler_skips_by_itself_where_float16_parameters_have_no_gradients(frozen):
+    p, idle = parameters()[0], parameters(torch.float16)[0].requires_grad_(not frozen)
+    opt, scaler, calls = AdamW([p, idle]), torch.amp.GradScaler("cpu"), []
+    opt.register_step_pre_hook(lambda *_: calls.append(p.grad.max().item()))
+    for factor in (math.inf, 1):
+        opt.zero_grad()
+        scaler.scale(p.sum() * factor).backward()
+        scaler.step(opt)
+        scaler.update()
+    assert calls == [1]
 
 
 def test_replaced_storage_is_followed():

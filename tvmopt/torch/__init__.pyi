@@ -150,11 +150,11 @@ class AdamW(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: _Number = 1e-08, weight_decay: _Number = 0.01, amsgrad: bool = False, *,
-        maximize: bool = False, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
-        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        maximize: bool = False, decoupled_weight_decay: bool = True, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
 class AMSGrad(Optimizer):
@@ -174,11 +174,11 @@ class AMSGrad(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: _Number = 1e-08, weight_decay: _Number = 0.0, maximize: bool = False,
-        decoupled_weight_decay: bool = False, *, foreach: bool | None = None, fused: bool | None = None,
-        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
-        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        decoupled_weight_decay: bool = False, *, amsgrad: bool = True, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
 class Caffe2Adadelta(Optimizer):

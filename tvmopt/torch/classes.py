@@ -14,7 +14,7 @@ from ..runtime.abi.signature import Hyper, Signature
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.errors import InvalidTypeError, RuleError, unknown
 from .optimizer import Optimizer, opened
-from .options import GROUP_DEFAULTS, OPTIMIZER_DEFAULTS
+from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS
 
 _SPELLINGS = {
     word.lower(): word
@@ -117,7 +117,8 @@ def _signature(rule: Signature, name: str) -> inspect.Signature:
     for option in rule.options:
         if option in shared or option == "param_names":
             raise RuleError(f"rule {rule.name}: torch optimizers reserve the name {option!r}")
-    defaults = {option: declared.default for option, declared in rule.options.items()} | shared
+    defaults: dict[str, Any] = {option: declared.default for option, declared in rule.options.items()}
+    defaults |= IMPLIED.get(rule.name, {}) | shared
     positional = list(rule.options)
     if _BUILT_IN_RULES.get(rule.name) == positional and name in torch.optim.__all__:
         theirs = list(inspect.signature(getattr(torch.optim, name)).parameters.values())[1:]

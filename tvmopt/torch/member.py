@@ -1,5 +1,7 @@
 """Ties a torch parameter to the runtime's `Parameter`, and shows that one's buffers as tensors."""
 
+import functools
+import operator
 from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -8,19 +10,35 @@ import numpy as np
 import torch
 
 from ..runtime.abi.job import Clock
-from ..runtime.abi.spec import LOW, MASTER, Slot
+from ..runtime.abi.spec import LOW, MASTER, Slot, StoredState
 from ..runtime.arrays.views import CPU, DeviceId
 from ..runtime.devices.base import Buffer, KernelSource
-from ..runtime.errors import FormatError
+from ..runtime.errors import FormatError, InvalidTypeError
 from ..runtime.state import state_dict
 from ..runtime.state.parameter import Parameter
 from ..runtime.step.settings import presence, switched_on
+from .coded import CODES, RowScales, check_paired, decoded, pair
 from .options import Options
 from .shards import Sharding, local_part, resharding_error
 from .watched import Entry, contents
 
-# 8-bit codes don't take their state's name, under which torch would cast them and use them as values.
-_CODES = "_8bit"
+
+def awaits_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is a lazy module's, or on the meta device."""
+    return torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+
+
+def check_unwrapped(value: Any, label: str) -> None:
+    """A subclass that handles operators itself, as quantised weights do, keeps its numbers elsewhere."""
+    kind = type(local_part(value))
+    if issubclass(kind, torch.Tensor) and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        try:
+            local_part(value).untyped_storage().data_ptr()
+        except RuntimeError:
+            raise InvalidTypeError(
+                f"{label} is a {kind.__qualname__}, a wrapper around other tensors; expected a plain "
+                "tensor or a DTensor"
+            ) from None
 
 
 def _tensor_over(buffer: Buffer, device: DeviceId, dtype: str, offset: int, nbytes: int) -> torch.Tensor:
@@ -40,6 +58,7 @@ class Member:
 
     def __init__(self, source: KernelSource, tensor: torch.Tensor, key: Hashable, options: Options) -> None:
         self.tensor, self._variant = tensor, options.variant
+        check_unwrapped(tensor, f"parameter {key!r}")
         self.sharding = Sharding.of(tensor, f"parameter {key!r}")
         present = switched_on(presence(source.signature, options.values), 0)
         storage, switches = options.variant.storage, options.variant.switches
@@ -52,7 +71,7 @@ class Member:
         self._numbers = {"step": Clock.STEP} | {
             name: Clock.SCALARS + i for i, (name, _) in enumerate(self.parameter.first_layout.scalars)
         }
-        self._buffers: dict[str, Buffer] = {}  # those that `_shown` views
+        self._viewed: object = None  # what `_shown` views
         self._shown: dict[str, torch.Tensor] = {}
         self.addresses: list[tuple[torch.Tensor, int]] = []  # of the shown tensors
         self._taken: set[str] = set()  # the entry's keys that are ours
@@ -82,41 +101,58 @@ class Member:
 
     def _own_keys(self, entry: Mapping[str, Any]) -> dict[str, str]:
         """The runtime's name for each key of an entry, but for those that other libraries keep there."""
-        arrays = {str(key).removesuffix(_CODES) for key in entry.keys() - self._numbers}
+        arrays = {str(key).removesuffix(CODES) for key in entry.keys() - self._numbers}
         states = state_dict.known_states(self.parameter, arrays)
         scales = [state.scale for state in states.values()]
         names = {name: name for name in (*self._numbers, *states, *scales, LOW, MASTER)}
-        names |= {name + _CODES: name for name in states}
+        names |= {name + CODES: name for name in states}
         return {key: names[key] for key in entry if key in names}
 
-    def load(self, entry: Mapping[str, Any], checkpoint: bool) -> None:
-        """Copy in the states of an entry."""
+    def load(self, entry: Mapping[str, Any], checkpoint: bool, replaced: "Member | None" = None) -> None:
+        """Copy in the states of an entry, which may be an edited one of `replaced`."""
         parameter, names = self.parameter, self._own_keys(entry)
         self._taken = set(names)
-        given = {key: value for key, value in entry.items() if value is not None}
-        for first, second in (LOW, MASTER), *((name, name + _CODES) for name in names.values()):
+        states = state_dict.known_states(parameter, names.values())
+        given = {key: entry[key] for key in names}
+        by_row = any(getattr(given.get(state.scale), "ndim", 0) == 2 for state in states.values())
+        for name, state in states.items():
+            if not checkpoint and name in given and name + CODES in given:  # the user has assigned values
+                del given[name + CODES]
+                given.pop(state.scale, None)
+            if name + CODES in given:
+                check_paired(state, given, replaced._views() if replaced else {}, parameter.label)
+        given = {key: value for key, value in given.items() if value is not None}
+        for first, second in (LOW, MASTER), *((name, name + CODES) for name in states):
             if first in given and second in given:
                 # set_state_dict merges a full checkpoint into the optimizer's own state dict.
                 raise FormatError(
                     f"the state of {parameter.label} has both {first!r} and {second!r}, expected one; to "
                     "change formats through set_state_dict, set export_float32 = True on both optimizers"
                 )
-        scales = {state.scale for state in state_dict.known_states(parameter, names.values()).values()}
+        scales, own = {state.scale for state in states.values()}, {}
         with torch.no_grad():
-            own = {
-                name: self._local_scales(given[key]) if name in scales else self._local(given[key])
-                for key, name in names.items()
-                if key in given
-            }
-        if not own and not (checkpoint and given):
+            for key, value in given.items():
+                check_unwrapped(value, f"{key} of {parameter.label}")
+                own[names[key]] = self._local_scales(value) if key in scales else self._local(value)
+        if not checkpoint and own.keys() <= {LOW, MASTER}:  # torch's keys are gone, so it starts afresh
+            if not own:
+                return
+            fresh = state_dict.export(parameter, float32=False)
+            own |= {name: value for name, value in fresh.items() if name not in (LOW, MASTER)}
+        elif all(value is None for value in entry.values()):
             return
         if parameter.source.signature.name == "sgd":
             own.setdefault("step", 1)  # torch's SGD does not count, and has a buffer once it has stepped
-        state_dict.prepare_import(parameter, _with_usable_hidden_bits(own))()
+        own = _with_usable_hidden_bits(own, parameter.shape)
+        where = "" if checkpoint else parameter.label
+        state_dict.prepare_import(parameter, own, where, by_row and not (checkpoint or self.sharding))()
 
     def succeed(self, earlier: "Member") -> None:
         """Take over the tensors that `earlier` has shown, since the user may hold them."""
         self._shown = earlier._shown
+        new, old = self.parameter, earlier.parameter
+        if old.weights and (new.weights, new.shape, new.dtype) == (old.weights, old.shape, old.dtype):
+            new.carried = old.carried
 
     def _local(self, value: Any) -> Any:
         return self.sharding.local(value) if self.sharding else value
@@ -132,7 +168,9 @@ class Member:
 
     def show(self, entry: Entry) -> None:
         """Put views of the buffers in `entry`, unless they are there."""
-        if self.addresses and self.parameter.buffers == self._buffers:
+        parameter = self.parameter
+        viewed = dict(parameter.buffers), list(parameter.carried)
+        if viewed == self._viewed:
             return
         present, shown = contents(entry), self._views()
         for name, view in shown.items():
@@ -143,8 +181,19 @@ class Member:
         for name in self._taken - shown.keys():
             dict.pop(entry, name, None)
         dict.update(entry, shown)
-        self._buffers, self._shown, self._taken = dict(self.parameter.buffers), shown, set(shown)
+        coded = self._paired(shown)
+        entry.decoders = {
+            s.name: functools.partial(decoded, s, self.sharding, parameter.label) for s in coded
+        }
+        self._viewed, self._shown, self._taken = viewed, shown, set(shown)
         self.addresses = [(part, part.data_ptr()) for part in map(local_part, shown.values())]
+
+    def _paired(self, views: Mapping[str, torch.Tensor]) -> list[StoredState]:
+        """The 8-bit states among `views`, whose scales from now on know their codes."""
+        coded = [state for state in self.parameter.states.values() if state.name + CODES in views]
+        for state in coded:
+            pair(views[state.name + CODES], views[state.scale])
+        return coded
 
     def _views(self) -> dict[str, torch.Tensor]:
         parameter = self.parameter
@@ -155,7 +204,9 @@ class Member:
             }
             for slot in parameter.slots:
                 coded = slot.dtype == "uint8" and slot.per == "element"
-                views[slot.name + _CODES * coded] = self._spread(self._view(slot), slot.per)
+                views[slot.name + CODES * coded] = self._spread(self._view(slot), slot.per)
+            for name, array in parameter.carried.items() if parameter.weights is None else ():
+                views[name] = self._spread(torch.from_numpy(array), "element")
         return views
 
     def _view(self, slot: Slot) -> torch.Tensor:
@@ -175,9 +226,11 @@ class Member:
         The views are new ones, so sending them to another process does not move the optimizer's own.
         """
         parameter, own = self.parameter, self._views()
+        parameter.convert_carried()
         own |= {name: own[name].cpu() for name in self._numbers}
         kept = {*self._numbers, *(slot.name for slot in parameter.slots_for(parameter.started_states()))}
-        own = {name: view for name, view in own.items() if name in kept or name.removesuffix(_CODES) in kept}
+        kept.update(parameter.carried)
+        own = {name: view for name, view in own.items() if name in kept or name.removesuffix(CODES) in kept}
         scales = [slot.name for slot in parameter.slots if slot.per == "block" and slot.name in own]
         if float32:
             own = {name: own[name].clone() for name in self._numbers}
@@ -186,17 +239,24 @@ class Member:
                     per_row = name in parameter.states and parameter.states[name].per_row
                     part = torch.from_numpy(np.asarray(array)).to(parameter.weight.device)
                     own[name] = self._spread(part, "row" if per_row else "element")
-        elif self.sharding and scales:
+        elif self.sharding and self.sharding.cuts and scales:
             own = {name: value.clone() for name, value in own.items()}  # codes must stay with their scales
             own |= {name: self.sharding.spread_scales(own[name], parameter.by_row) for name in scales}
+        else:
+            if parameter.by_row != parameter.first_layout.by_row:
+                own |= {name: own[name].as_subclass(RowScales) for name in scales}
+            self._paired(own)
         if LOW in own:
             # Neither gloo nor NCCL gathers int16.
             own[LOW] = self._spread(local_part(own[LOW]).unsqueeze(-1).view(torch.uint8), "byte")
         return own | {name: value for name, value in entry.items() if name not in self._shown}
 
 
-def _with_usable_hidden_bits(states: dict[str, Any]) -> dict[str, Any]:
-    """torch's loading casts hidden bits to the weight's dtype, and its steps then leave them behind."""
+def _with_usable_hidden_bits(states: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """torch's loading casts hidden bits to the weight's dtype, and its steps then leave them behind.
+
+    Code that resizes a weight does not know of them.
+    """
     low, master = states.get(LOW), states.get(MASTER)
     if isinstance(low, torch.Tensor) and low.is_floating_point():
         del states[LOW]
@@ -204,6 +264,13 @@ def _with_usable_hidden_bits(states: dict[str, Any]) -> dict[str, Any]:
         states[LOW] = low.clone(memory_format=torch.contiguous_format).view(torch.int16).squeeze(-1)
     if isinstance(master, torch.Tensor) and master.dtype != torch.float32:
         del states[MASTER]
+    for name in (LOW, MASTER):
+        bits = states.get(name)
+        if isinstance(bits, torch.Tensor) and bits.shape != shape:
+            states[name] = bits.new_zeros(shape)
+            # A weight grows at its ends, as a rule. What was cut from one can't be told.
+            if bits.ndim == len(shape) and all(map(operator.le, bits.shape, shape)):
+                states[name][tuple(map(slice, bits.shape))] = bits
     return states
 
 

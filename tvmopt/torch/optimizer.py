@@ -1,6 +1,7 @@
 """The base of the optimizer classes."""
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +16,14 @@ from ..runtime.abi.signature import Signature
 from ..runtime.abi.spec import weight_format
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import KernelSource
-from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
+from ..runtime.errors import Error, FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.state.parameter import Parameter
 from .checkpoint import merged_groups
-from .options import IMPLIED, OPTIMIZER_DEFAULTS, Options
+from .coded import has_codes
+from .member import awaits_memory, check_unwrapped
+from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Options, plain
 from .roster import Roster
+from .scaling import has_float16_gradients, report_skip
 from .shards import zero_redundancy_group
 from .stepper import Stepper, gradient_of
 from .watched import StateTable, contents
@@ -65,14 +69,11 @@ class Optimizer(torch.optim.Optimizer):
         self._shard_group = zero_redundancy_group() if shard_group is None else shard_group
         self._bundle = None if bundle is None else opened(bundle)
         self._start()
-        defaults = {name: value for name, value in options.items() if name not in OPTIMIZER_DEFAULTS}
-        Options(self._source.signature, {**defaults, **self._implied}, new=True)
+        own = {name: value for name, value in options.items() if name not in OPTIMIZER_DEFAULTS}
+        defaults = {name: plain(value, keep_live=True) for name, value in own.items()}
+        Options(self._source.signature, defaults, new=True)
         super().__init__(params, defaults)
         self.state = self._table
-
-    @property
-    def _implied(self) -> dict[str, bool]:
-        return IMPLIED.get(self._signature.name, {})
 
     def _start(self) -> None:
         """Set up what neither a copy nor a checkpoint carries."""
@@ -97,6 +98,9 @@ class Optimizer(torch.optim.Optimizer):
         return source
 
     def __getstate__(self) -> dict[str, Any]:
+        for member in self._roster.members if self._roster else ():
+            if member.fits:
+                member.parameter.convert_carried()
         own = {name: getattr(self, name) for name in ("_threads", "_shard_group", "export_float32")}
         return {**super().__getstate__(), **own, "_bundle": self._bundle and self._bundle.folder}
 
@@ -104,17 +108,24 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_bundle" in state:  # a copy; load_state_dict comes here too
             self._bundle = state["_bundle"] and Bundle(state["_bundle"])
+            self.defaults.update(IMPLIED.get(self._signature.name, {}))  # older pickles lack them
             self._start()
+            if any(map(has_codes, self.state.values())):
+                with contextlib.suppress(Error):  # the first step raises it again
+                    self._current()  # only our own entries give the values
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        for name, value in self._implied.items():
-            param_group.setdefault(name, value)
+        param_group.update({name: plain(param_group[name], keep_live=True) for name in self._option_names})
         try:
             self._check_group(self.param_groups[-1])
         except BaseException:
             self.param_groups.pop()
             raise
+
+    @property
+    def _option_names(self) -> list[str]:
+        return [*self._signature.options, *GROUP_DEFAULTS]
 
     def _check_group(self, group: dict[str, Any]) -> None:
         storage = Options(self._source.signature, group, new=True).variant.storage
@@ -153,7 +164,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler can't unscale float16 gradients, so the kernels do. Others it treats as with torch."""
-        return any(p.dtype == torch.float16 for group in self.param_groups for p in group["params"])
+        return has_float16_gradients(self.param_groups)
 
     def _current(self) -> Roster:
         """The roster, made anew if anything but hyperparameters has changed."""
@@ -163,11 +174,15 @@ class Optimizer(torch.optim.Optimizer):
                 return roster
         return self._refreshed()
 
-    def _state_is_unedited(self) -> bool:
+    def _state_is_unedited(self, tensor: torch.Tensor | None = None) -> bool:
+        for entry in self._table.copying(tensor):
+            entry.take_edits()
         # A wrapper that copies our attributes shares the table, and may have shown a roster of its own.
         return self.state is self._table and self._table.watch.showing is self._roster
 
     def _refreshed(self) -> Roster:
+        for group in self.param_groups:  # a wrapper that shares the list may know only torch's keys
+            group.update({name: value for name, value in self.defaults.items() if name not in group})
         return self._adopt(Roster(self._source, self.param_groups, self.state, self._roster))
 
     def _adopt(self, roster: Roster) -> Roster:
@@ -191,11 +206,14 @@ class Optimizer(torch.optim.Optimizer):
         with self._lock:
             if found_inf is not None and found_inf:
                 self._stepped, self._last = False, None
+                report_skip(self)
             else:
                 self._run(self._stepper_of_all, 1.0 if scale is None else 1 / float(scale))
                 if self._epoch != Parameter.epoch:
                     self._epoch = Parameter.epoch
                     self._current().install(self._table)
+                for entry in self._table.copying():
+                    entry.renew_copies()
         return loss
 
     @torch.compiler.disable
@@ -205,6 +223,8 @@ class Optimizer(torch.optim.Optimizer):
             self._run(lambda: self._stepper_of(parameter), 1.0)
             if self._roster:
                 self._roster.install_one(self._roster.seats[parameter], self._table)
+            for entry in self._table.copying(parameter):
+                entry.renew_copies()
             self._opt_called = True  # or else a scheduler warns that it runs before the first step
 
     def _run(self, prepare: Callable[[], Stepper], unscale: float) -> None:
@@ -213,6 +233,8 @@ class Optimizer(torch.optim.Optimizer):
             stepper = prepare()
             self._stepped = stepper.step(unscale, threads)
         except InvalidValueError:
+            for seat in self._roster.seats.values() if self._roster else ():
+                check_unwrapped(seat.tensor.grad, f"the gradient of parameter {seat.key!r}")
             # The engine notices for free that a module has moved to another dtype or device.
             if not self._roster or all(member.fits for member in self._roster.members):
                 raise
@@ -239,7 +261,7 @@ class Optimizer(torch.optim.Optimizer):
     def _stepper_of(self, tensor: torch.Tensor) -> Stepper:
         """Looks at this parameter's group alone, so that a backward pass of hooks takes linear time."""
         roster = self._roster
-        if not (roster and self._state_is_unedited() and roster.follow_one(self.param_groups, tensor)):
+        if not (roster and roster.follow_one(self.param_groups, tensor) and self._state_is_unedited(tensor)):
             roster = self._refreshed()
         if not isinstance(tensor, torch.Tensor) or tensor not in roster.seats:
             raise InvalidValueError(
@@ -266,6 +288,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def export(_: Any, packed: dict[str, Any]) -> None:
             state = packed["state"]
+            for group in packed["param_groups"]:
+                group.update({name: plain(group[name]) for name in self._option_names if name in group})
             for key, entry in state.items():
                 state[key] = contents(entry) if isinstance(entry, dict) else entry
             for seat in self._current().seats.values():
@@ -301,7 +325,9 @@ class Optimizer(torch.optim.Optimizer):
 
         def commit(_: Any) -> None:
             [(roster, state)] = staged
-            self.state.update({tensor: entry for tensor, entry in state.items() if entry})
+            for tensor, entry in state.items():
+                if entry:  # one that must wait for its parameter may not share the checkpoint's memory
+                    self.state[tensor] = copy.deepcopy(entry) if awaits_memory(tensor) else entry
             self._adopt(roster)
             self._last = None  # it holds the old states
 

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..runtime.abi.options import parse_seed
-from ..runtime.abi.signature import Signature, parse_flag
+from ..runtime.abi.signature import Hyper, Signature, Switch, parse_flag
 from ..runtime.errors import InvalidValueError
 from ..runtime.state.parameter import Storage
 from ..runtime.step.engine import Gate, parse_gate
@@ -47,17 +47,48 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, numbers.Number | np.generic | str | torch.dtype | None)
 
 
-def _with_signed_lr(rule: Signature) -> Signature:
-    lr = rule.hypers.get("lr")
-    if lr is None or lr.low != 0:
-        return rule
-    return replace(rule, options={**rule.options, "lr": replace(lr, low=None)})
+def plain(value: Any, keep_live: bool = False) -> Any:
+    """An option as Python's own types, which `torch.load(weights_only=True)` takes. Tensors stay.
+
+    With `keep_live`, so do lists and arrays, which the user may change in place.
+    """
+    if isinstance(value, np.generic | np.ndarray) and not (keep_live and isinstance(value, np.ndarray)):
+        return value.tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum's own str() is its name
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if type(value) is list:
+        return value if keep_live else [plain(item) for item in value]
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return tuple(plain(item, keep_live) for item in value)
+    return value
+
+
+def _as_torch_reads(option: Hyper | Switch, value: Any) -> Any:
+    """torch asks a flag only for its truth, and computes with False as with 0. Text stays a mistake."""
+    if isinstance(option.default, bool):
+        single = isinstance(value, torch.Tensor) and value.numel() == 1
+        return bool(value) if single or isinstance(value, numbers.Real | None) else value
+    return float(value) if isinstance(value, bool) else value
+
+
+def _scheduled(rule: Signature) -> Signature:
+    """Linear schedules end just below zero."""
+    signed = {
+        name: replace(hyper, low=None)
+        for name, hyper in rule.hypers.items()
+        if name in ("lr", "momentum", "weight_decay") and hyper.low == 0
+    }
+    return replace(rule, options={**rule.options, **signed})
 
 
 class Options:
     """A group's options, checked. `values` is its row of hyperparameters.
 
-    As in torch, only a `new` group must have lr >= 0: linear schedules end just below zero.
+    As in torch, only a `new` group must have lr >= 0, and only the defaults a momentum for `nesterov`.
     """
 
     def __init__(self, rule: Signature, group: Mapping[str, Any], new: bool = False) -> None:
@@ -72,15 +103,26 @@ class Options:
         for name in implied:
             if not parse_flag(name, group[name]):
                 raise InvalidValueError(f"{name}=False is not supported by {rule.name}; use Adam")
-        given = {name: group[name] for name in rule.options}
-        self._settings = Settings(rule if new else _with_signed_lr(rule), [], given)
-        storage = Storage.parse(group["weights"], group["state"], group["duplicates"])
-        self.variant = Variant(storage, self._settings.switches)
-        self.gate = parse_gate(group["max_grad_norm"], group["skip_nonfinite"]) or Gate()
-        self.seed = parse_seed(group["seed"])
+        given = {name: _as_torch_reads(option, group[name]) for name, option in rule.options.items()}
+        rule = rule if new else _scheduled(rule)
+        self._looks_ahead = rule.name == "sgd" and "params" in group and given["nesterov"] is True
+        if self._looks_ahead:
+            rule = replace(rule, options={**rule.options, "nesterov": Switch()})
+        self._settings = Settings(rule, [], given)
         self.values: np.ndarray = self._settings.values({})
+        storage = Storage.parse(group["weights"], group["state"], group["duplicates"])
+        self.variant = Variant(storage, self._switches())
+        self.gate = (
+            parse_gate(group["max_grad_norm"], _as_torch_reads(Switch(), group["skip_nonfinite"])) or Gate()
+        )
+        self.seed = parse_seed(group["seed"])
         self._read = operator.itemgetter(*names)
         self._first = [value if _is_constant(value) else object() for value in self._read(group)]
+
+    def _switches(self) -> frozenset[str]:
+        """Without momentum, Nesterov's step is the plain one."""
+        idle = self._looks_ahead and not self.values[0, self._rule.columns["momentum"]]
+        return self._settings.switches - {"nesterov"} if idle else self._settings.switches
 
     def follow(self, group: Mapping[str, Any]) -> bool:
         """Take up the group's hyperparameters. False if any other option has changed."""
@@ -96,5 +138,6 @@ class Options:
             vars(self).update(vars(fresh))
         else:
             hypers = itertools.compress(zip(self._hypers, now, strict=False), changed)
-            self.values = self._settings.values(dict(hypers))
-        return True
+            options = self._rule.options
+            self.values = self._settings.values({k: _as_torch_reads(options[k], x) for k, x in hypers})
+        return self._switches() == self.variant.switches

@@ -10,7 +10,7 @@ import torch
 from ..runtime.devices.base import KernelSource
 from ..runtime.errors import InvalidValueError
 from ..runtime.state.parameter import random_stream
-from .member import Member, checked_entry
+from .member import Member, awaits_memory, checked_entry
 from .options import Options
 from .watched import StateTable
 
@@ -50,19 +50,29 @@ class Roster:
                 if tensor in self.seats:
                     raise InvalidValueError(f"parameter {self.seats[tensor].key!r} is listed twice")
                 seat = self.seats[tensor] = Seat(tensor, key, len(self.seats), number, place)
-                if entry := checked_entry(state.get(tensor), key):
+                if (entry := checked_entry(state.get(tensor), key)) and not awaits_memory(tensor):
                     old = earlier.seats.get(tensor) if earlier else None
                     before = old.member if old else None
                     if before and before.stands_for(entry, self.options[number]):
                         seat.member = before
                     else:
-                        seat.member = self._new_member(seat, entry, checkpoint)
+                        replaced = before or (earlier._member_at(seat) if earlier else None)
+                        seat.member = self._new_member(seat, entry, checkpoint, replaced)
                         if before:
                             seat.member.succeed(before)
 
-    def _new_member(self, seat: Seat, entry: Mapping[str, Any], checkpoint: bool) -> Member:
+    def _member_at(self, seat: Seat) -> Member | None:
+        """The member that has the place of another roster's seat."""
+        try:
+            return self.seats[self._tensors[seat.group][seat.place]].member
+        except IndexError:
+            return None
+
+    def _new_member(
+        self, seat: Seat, entry: Mapping[str, Any], checkpoint: bool, replaced: Member | None = None
+    ) -> Member:
         member = Member(self._source, seat.tensor, seat.key, self.options[seat.group])
-        member.load(entry, checkpoint)
+        member.load(entry, checkpoint, replaced)
         return member
 
     def wake(self, seat: Seat, state: StateTable) -> None:

@@ -104,8 +104,6 @@ class Sharding:
 
         torch.distributed.checkpoint would keep only one rank's copy of a plain tensor.
         """
-        if not self.cuts:
-            return scales
         largest, placements = list(self.shape), [_dtensors().Replicate()] * self.mesh.ndim
         counts: list[int] = []
         for dimension, axis in self.cuts.items():

@@ -1,0 +1,127 @@
+"""Checkpoints that load before their model does, into another dtype, or through torch's distributed files."""
+
+import copy
+import enum
+import fractions
+from collections import UserList
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import tvmopt.torch
+from tests.torch.pairs import assert_identical, bits, held, normal, parameters, through_file, train
+from tvmopt.torch import AdamW
+
+
+def stand_still(opt):
+    opt.param_groups[0]["lr"] = 0
+    train(opt, steps=[0])
+
+
+@pytest.mark.parametrize("passing", ["straight", "edited", "copied"])
+@pytest.mark.parametrize("model_first", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [(torch.bfloat16, "master"), (torch.bfloat16, "split"), (torch.float32, None)]
+)
+@pytest.mark.parametrize("float32", [False, True])
+def test_hidden_bits_arrive_whichever_loads_first(float32, dtype, weights, model_first, passing):
+    first = AdamW(parameters(torch.bfloat16))
+    train(first)
+    exact = [entry["weight_master"] for entry in first.state_dict(float32=True)["state"].values()]
+    opt = AdamW([torch.nn.Parameter(torch.ones_like(p, dtype=dtype)) for p in held(first)], weights=weights)
+
+    def load_optimizer():
+        opt.load_state_dict(through_file(first.state_dict(float32)))
+        if passing == "edited":
+            opt.state[held(opt)[0]]["step"] = torch.tensor(5.0)
+            assert opt.state_bytes
+
+    def load_model():
+        for p, q in zip(held(opt), held(first), strict=True):
+            p.data.copy_(q)
+
+    for load in (load_model, load_optimizer) if model_first else (load_optimizer, load_model):
+        load()
+    assert all(torch.equal(p, q) for p, q in zip(held(opt), held(first), strict=True))
+    resumed = copy.deepcopy(opt) if passing == "copied" else opt
+    stand_still(resumed)
+    entries = resumed.state_dict(float32=True)["state"].values()
+    assert_identical([e.get("weight_master", p) for e, p in zip(entries, held(resumed), strict=True)], exact)
+    if dtype == torch.float32:
+        assert resumed.state[held(resumed)[0]].keys() == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_hidden_bits_that_wait_for_a_step_are_saved_again():
+    p = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+    first, p.grad = AdamW([p], weight_decay=0), torch.ones_like(p)
+    first.step()
+    opt = AdamW([torch.nn.Parameter(p.detach().float())])
+    opt.load_state_dict(first.state_dict())
+    opt.load_state_dict(through_file(opt.state_dict()))  # as accelerate does
+    stand_still(opt)
+    assert p.tolist() == [1] * 3 and held(opt)[0].tolist() == pytest.approx([0.999] * 3)
+
+
+def test_a_lazy_module_may_load_after_its_optimizer():
+    model, lazy = torch.nn.Linear(6, 4), torch.nn.LazyLinear(4)
+    first, second = AdamW(model.parameters()), AdamW(lazy.parameters())
+    train(first)
+    second.load_state_dict(first.state_dict())
+    second.load_state_dict(second.state_dict())
+    second.step()
+    lazy.load_state_dict(model.state_dict())
+    train(first, second, steps=[3])
+    assert_identical(bits(second), bits(first))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("stepped", [False, True])
+@pytest.mark.parametrize("name", ["SparseAdam", "AdamW"])
+def test_a_distributed_checkpoint_of_a_sparse_table_loads(name, stepped, tmp_path):
+    tables = [torch.nn.Embedding.from_pretrained(normal((50, 16), 0), False, sparse=True) for _ in range(2)]
+    opts = [getattr(tvmopt.torch, name)(table.parameters(), state="8bit") for table in tables]
+
+    def step(which, rows):
+        (tables[which](torch.tensor(rows)) * torch.tensor([[1], [1e-6]])).square().sum().backward()
+        opts[which].step()
+        opts[which].zero_grad()
+
+    step(0, [3, 4])
+    if stepped:
+        step(1, [7, 9])
+    saved, loaded = (dict(enumerate(get_state_dict(*pair))) for pair in zip(tables, opts, strict=True))
+    dcp.save({"run": list(saved.values())}, checkpoint_id=tmp_path)
+    dcp.load({"run": list(loaded.values())}, checkpoint_id=tmp_path)
+    set_state_dict(tables[1], opts[1], model_state_dict=loaded[0], optim_state_dict=loaded[1])
+    for which in range(2):
+        step(which, [3, 4])
+    assert_identical(bits(opts[1]), bits(opts[0]))
+    assert type(through_file(opts[0].state_dict())["state"][0]["exp_avg_scale"]) is torch.Tensor
+
+
+def test_options_are_saved_as_plain_values():
+    opt = AdamW(
+        [{"params": parameters(), "betas": UserList([0.8, np.float32(0.5)])}],
+        lr=np.array(0.25),
+        betas=UserList([0.9, 0.95]),
+        eps=fractions.Fraction(1, 8),
+        amsgrad=np.False_,
+        state=np.float32,
+        weights=enum.StrEnum("Weights", ["master"]).master,
+        seed=np.int64(3),
+    )
+    assert opt.defaults["betas"] == (0.9, 0.95) and opt.param_groups[0]["betas"] == (0.8, 0.5)
+    opt.param_groups[0]["weight_decay"] = np.cos(0.0)  # as a schedule would
+    [group] = through_file(opt.state_dict())["param_groups"]
+    expected = {
+        "lr": 0.25,
+        "eps": 0.125,
+        "weight_decay": 1,
+        "state": "float32",
+        "weights": "master",
+        "seed": 3,
+    }
+    assert group.items() >= expected.items()

@@ -10,7 +10,10 @@ from tests.harness import ROOT
 # A part imports only those before it. The first entry that a module's name starts with is its part.
 ORDER = [
     "_version",
-    *(f"runtime.{part}" for part in ("errors", "files", "abi", "arrays", "devices", "state", "step")),
+    *(
+        f"runtime.{part}"
+        for part in ("errors", "files", "process", "abi", "arrays", "devices", "state", "step")
+    ),
     *(f"runtime.{part}" for part in ("optimizer", "bundles", "tools", "commands")),
     *("runtime", "rules", "schedules", "tuning_logs"),
     *(f"compiler.{part}" for part in ("front", "ir", "formats", "stages", "targets", "cpu", "cuda")),

@@ -1,14 +1,20 @@
 """The cache of kernels that are compiled on demand."""
 
 import dataclasses
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tvmopt
-from tests.harness import refused
-from tvmopt.builder import cache
+from tests.harness import WITHOUT_TORCH, python, refused
+from tvmopt.builder import cache, logs
 from tvmopt.builder.logs import Schedule
+from tvmopt.compiler import targets
+from tvmopt.compiler.cpu import lowering
+from tvmopt.compiler.cuda import nvcc
 
 
 @pytest.fixture
@@ -55,4 +61,95 @@ def test_a_new_optimizer_takes_a_schedule_tuned_since_the_last(kernels, monkeypa
 def test_a_cache_that_cannot_be_written_says_how_to_move_it(kernels):
     kernels.parent.write_text("a file")
     with refused(OSError, "TVMOPT_CACHE", str(kernels)):
+        assert_steps()
+
+
+def _folder_in_place(path):
+    path.unlink()
+    path.mkdir()
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), _folder_in_place])
+def test_damaged_glue_is_compiled_again(kernels, damage):
+    assert_steps()
+    objects = {path: path.read_bytes() for path in kernels.parent.glob("glue/*.o")}
+    for path in objects:
+        damage(path)
+    shutil.rmtree(kernels)
+    kernels.symlink_to(kernels.name)
+    cache._loaded.clear()
+    assert_steps()
+    assert objects and objects == {path: path.read_bytes() for path in objects}
+
+
+def test_a_damaged_tuning_log_is_passed_over(kernels):
+    log = logs.user_folder() / targets.host().name / "sgd_f32.json"
+    log.parent.mkdir(parents=True)
+    log.write_text("{")
+    with pytest.warns(UserWarning, match="sgd_f32.json"):
+        assert_steps()
+
+
+def test_a_cuda_kernel_is_kept_for_one_version_of_nvcc(kernels, tmp_path, monkeypatch):
+    def name_with(version):
+        (home := tmp_path / version / "bin").mkdir(parents=True)
+        (home / "nvcc").write_text(f"#!/bin/sh\necho {version}\n")
+        (home / "nvcc").chmod(0o755)
+        monkeypatch.setattr(nvcc, "find", lambda: str(home / "nvcc"))
+        return cache._for_this_nvcc("sgd")
+
+    older = name_with("12.2")
+    (kernels / older).mkdir(parents=True)
+    (kernels / older / "module.so").touch()
+    assert name_with("13.0") != older
+    monkeypatch.setattr(nvcc, "version", lambda: None)
+    assert cache._for_this_nvcc("sgd") == older
+
+
+def test_a_terminal_is_told_of_compiling_once(kernels, capsys, monkeypatch):
+    for terminal in (False, True):
+        monkeypatch.setattr("sys.stderr.isatty", lambda answer=terminal: answer)
+        cache._announce.cache_clear()
+        shutil.rmtree(kernels, ignore_errors=True)
+        cache._loaded.clear()
+        assert_steps()
+        cache._announce()
+        said = capsys.readouterr().err
+        assert (said.count("\n"), "compiling" in said) == (terminal, terminal)
+    cache._announce.cache_clear()
+    cache._loaded.clear()
+    assert_steps()
+    assert not capsys.readouterr().err
+
+
+LIMITED = """
+import resource, sys
+import numpy as np, tvmopt
+
+weight, grads = np.zeros(3, np.float32), [np.ones(3, np.float32)]
+opt = tvmopt.create("sgd", [weight], lr=1)
+opt.step(grads)
+hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+for limit in (0, 2000, 8000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, hard))
+    for attempt in (lambda: opt.step(grads, momentum=0.5), lambda: tvmopt.build("sgd", sys.argv[1], c=True)):
+        try:
+            sys.exit(f"{attempt()} within {limit} bytes")
+        except (tvmopt.FileError, tvmopt.BuildError):
+            assert (weight == -1).all()
+resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
+opt.step(grads, momentum=0.5)
+assert (weight == -2).all()
+"""
+
+
+def test_a_write_that_fails_while_compiling_raises(kernels, tmp_path):
+    python("-B", "-c", WITHOUT_TORCH + LIMITED, tmp_path / "bundle")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_does_not_reach_llvm(kernels, monkeypatch):
+    save = lowering.save
+    monkeypatch.setattr(lowering, "save", lambda module, _: save(module, Path("/dev/full")))
+    with refused(tvmopt.FileError, "No space left", "TMPDIR"):
         assert_steps()

@@ -75,6 +75,18 @@ def test_it_takes_the_versions_that_tvmopt_does():
     assert [x.partition(">")[0] for x in wheel.DEPENDENCIES if x not in declared] == ["apache-tvm-ffi"]
 
 
+@pytest.mark.slow
+@pytest.mark.heavy
+@pytest.mark.parametrize("ffi", ["0.1.11", "0.1.16"])
+def test_it_runs_on_the_oldest_and_newest_libraries(shipped, ffi, tmp_path):
+    [file], python = shipped.glob("*.whl"), tmp_path / "bin/python"
+    venv.create(tmp_path, symlinks=True)
+    pins = [f"apache-tvm-ffi=={ffi}", "safetensors==0.4.1"]
+    tools.run(sys.executable, "-m", "pip", "--python", python, "install", file, *pins)
+    for words in (["-c", _STEP], ["-m", "my_adamw", "verify"]):
+        assert "adamw" in tools.run(python, *words, cwd=tmp_path, env={})
+
+
 def test_building_twice_gives_the_same_bytes(shipped, tmp_path):
     """Another process, folder, hash seed and cache, and the command line in place of Python."""
     env = {**os.environ, "PYTHONHASHSEED": "1", "TVMOPT_CACHE": str(tmp_path / "cache")}

@@ -12,7 +12,7 @@ from tests.deploy import tools
 from tvmopt.builder import deployment
 from tvmopt.compiler import targets
 from tvmopt.runtime.abi.spec import Spec
-from tvmopt.runtime.bundles import remedy
+from tvmopt.runtime.bundles import manifest, remedy
 from tvmopt.runtime.tools import rounds
 
 
@@ -111,8 +111,11 @@ def test_the_remedy_builds_what_was_missing_and_what_was_there(
 def test_the_remedy_names_every_target_so_that_a_build_finds_it():
     spellings = [*targets.PRESETS, *targets.gpu.PRESETS, "sm_90-fast-math", "llvm -mcpu=znver3"]
     built = list(map(targets.find, spellings))
-    modules = [{"target": target.name, "tvm_target": target.config} for target in built]
-    words = shlex.split(remedy.command(Path("out"), {"rules": [], "modules": modules}, "sgd", []))
+    given = list(map(targets.given_as, built))
+    for target, text in zip(built, given, strict=True):
+        released = {"target": target.name, "tvm_target": target.config, "kernels": []}
+        assert manifest.migrated(released, 1)["given_as"] == text
+    words = shlex.split(remedy.command(Path("out"), {"rules": []}, given, "sgd", []))
     named = [targets.find(word) for flag, word in itertools.pairwise(words) if flag == "--target"]
     assert named == built
 

@@ -86,6 +86,18 @@ def test_an_alias_never_displaces_a_name():
     assert [registry.find(name) for name in ("old", "new", "newer")] == [old, new, new]
 
 
+def test_nor_does_it_in_a_bundle(tmp_path):
+    old = constant("old", 1.0)
+    new, other = constant("new", 2.0, aliases=["old", "newer", "shared"]), constant("other", aliases="shared")
+    both = tvmopt.load(tvmopt.build([old, new, other], tmp_path / "both"))
+    assert [both.create(name, [np.zeros(1, np.float32)]).rule for name in ("old", "newer")] == ["old", "new"]
+    with refused(LookupError, "shared"):
+        both.create("shared", [np.zeros(1, np.float32)])
+    del both._signatures["old"]
+    with refused(LookupError, "old"):
+        both.create(old, [np.zeros(1, np.float32)])
+
+
 def test_only_reserved_built_in_names_are_refused(monkeypatch, torch):
     assert registry.RESERVED.issubset(registry._built_in)
     monkeypatch.setattr(registry, "RESERVED", registry.RESERVED - {"adamax", "rmsprop"})  # as if added later

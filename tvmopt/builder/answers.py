@@ -4,7 +4,6 @@ They come from a build of their own: float64, one lane, and the oldest instructi
 """
 
 import dataclasses
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from ..runtime.abi.formats import FORMATS
 from ..runtime.abi.spec import Spec
 from ..runtime.arrays.views import CPU
 from ..runtime.bundles.bundle import Bundle, BundledRule
+from ..runtime.files import scratch_folder
 from ..runtime.tools import cases
 from ..runtime.tools.cases import PATTERN, Case, Family, Known, Outcome
 from ..runtime.tools.scratch import unusual_values
@@ -36,8 +36,8 @@ def known_answers(kernels: Sequence[Kernel]) -> bytes:
     wanted = {
         _plain(family, rows): rule for family, rule in families.items() for rows in (False, family.rows)
     }
-    with tempfile.TemporaryDirectory() as folder:
-        references = _references(wanted, Path(folder))
+    with scratch_folder() as folder:
+        references = _references(wanted, folder)
         starts = {spec: _Start(reference) for spec, reference in references.items() if spec.mode == "dense"}
         known = {
             family.key: [

@@ -9,7 +9,7 @@ from ..compiler.cpu import entries
 from ..compiler.cpu import module as cpu_module
 from ..compiler.cuda import module as cuda_module
 from ..compiler.front.kernel import Kernel
-from ..compiler.targets import Target
+from ..compiler.targets import Target, given_as
 from ..runtime.bundles import manifest
 from .logs import Schedule
 from .publishing import publish
@@ -34,6 +34,7 @@ def draft(modules: Modules, answers: bytes | None, single: bool = False) -> dict
             {
                 "target": target.name,
                 "tvm_target": target.config,
+                "given_as": given_as(target),
                 "requires": asdict(target.requires),
                 "kernels": [_listing(*pair, single and target.backend == "cpu") for pair in kernels],
             }

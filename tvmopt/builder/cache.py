@@ -1,23 +1,30 @@
 """Compiles on demand: each kernel becomes a bundle of its own in a cache that processes share."""
 
-import threading
+import contextlib
+import functools
+import sys
 from pathlib import Path
 
 from filelock import FileLock
 
 from ..compiler import targets
-from ..compiler.targets.store import cache_folder, fingerprint
+from ..compiler.cuda import nvcc
+from ..compiler.targets.store import cache_folder, fingerprint, make_room
 from ..rules import Rule
 from ..runtime.abi.spec import Layout, Spec
 from ..runtime.arrays.views import CPU
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import DeviceId, LoadedKernel
-from ..runtime.errors import FileError, FormatError
+from ..runtime.errors import DeviceError, FileError, FormatError, MissingKernelError
 from ..runtime.files import reported
+from ..runtime.process.locks import guard_forks, new_lock
 from .logs import Schedule, schedule_for
 
+# A cached kernel is absent, is damaged, is another one, or was linked for another system.
+_UNUSABLE = (FileError, FormatError, MissingKernelError, DeviceError)
 _loaded: dict[tuple[str, DeviceId], LoadedKernel] = {}  # by the name of the kernel's folder
-_loading = threading.RLock()
+_loading = new_lock()
+guard_forks()  # ahead of filelock, whose hook would stall the thread that a fork waits for
 
 
 class OnDemand:
@@ -40,12 +47,23 @@ def _current(rule: Rule, spec: Spec, device: DeviceId) -> LoadedKernel:
     target = targets.host() if device == CPU else targets.gpu.of_device(device)
     schedule = schedule_for(spec, target, None)
     name = f"{spec.name[:100]}-{fingerprint(_identity(rule, spec), target, schedule.knobs)}"
+    if device != CPU:
+        name = _for_this_nvcc(name)
     if (name, device) not in _loaded:
         with _loading:
             _loaded[name, device] = _loaded.get((name, device)) or _load(
                 rule, spec, device, target, schedule, cache_folder() / "kernels" / name
             )
     return _loaded[name, device]
+
+
+def _for_this_nvcc(name: str) -> str:
+    """A machine without nvcc, such as a cluster's node, takes what any nvcc has left in the cache."""
+    version = nvcc.version()
+    if version is None:
+        for found in sorted((cache_folder() / "kernels").glob(f"{name}-*/*.so")):
+            return found.parent.name
+    return f"{name}-{fingerprint(version)[:8]}"
 
 
 def _load(
@@ -56,14 +74,14 @@ def _load(
 
     try:
         return cached()
-    except (FileError, FormatError):
-        pass  # absent or damaged
+    except _UNUSABLE:
+        make_room(folder, "*")
     with reported("write to the cache (TVMOPT_CACHE moves it) at", folder):
-        folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             try:
                 return cached()
-            except (FileError, FormatError):
+            except _UNUSABLE:
+                _announce()
                 _compile(rule, spec, target, schedule, folder)
             return cached()
 
@@ -76,6 +94,13 @@ def _identity(rule: Rule, spec: Spec) -> object:
 
     kernel = describe(rule, spec)
     return kernel.trace.digest, kernel.layout, kernel.states, rule.signature.to_json()
+
+
+@functools.cache  # once is enough
+def _announce() -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # stderr may be None or closed
+        if sys.stderr.isatty():
+            print(f"tvmopt: compiling kernels, which later runs find in {cache_folder()}", file=sys.stderr)
 
 
 def _compile(rule: Rule, spec: Spec, target: targets.Target, schedule: Schedule, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Chooses a kernel's schedule from the folders of logs. It imports neither tvm nor xgboost."""
 
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from .. import tuning_logs
 from ..compiler.targets import Target
 from ..compiler.targets.store import cache_folder
 from ..runtime.abi.spec import Spec
-from ..runtime.errors import FileError
+from ..runtime.errors import FileError, FormatError
 from ..runtime.files import reported
 from .log import Log
 from .space import Space
@@ -51,5 +52,12 @@ def schedule_for(spec: Spec, target: Target, logs: Path | None) -> Schedule:
 
 
 def _read(path: Path) -> Log | None:
-    with reported("read", path):
-        return Log.read(path) if path.is_file() else None
+    try:
+        with reported("read", path):
+            return Log.read(path) if path.is_file() else None
+    except (FileError, FormatError) as error:
+        if not path.is_relative_to(user_folder()):
+            raise
+        # Nothing in the cache may stop training, but measurements are not ours to delete.
+        warnings.warn(f"passing over a tuning log in the cache: {error}", stacklevel=1)
+        return None

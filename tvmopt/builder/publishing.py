@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..runtime.bundles import manifest
 from ..runtime.errors import FileError
-from ..runtime.files import replacing, reported
+from ..runtime.files import replacing, reported, resolved
 
 _NAMED_BY_CONTENT = re.compile(r"answers-([0-9a-f]{16})\.safetensors|.+-([0-9a-f]{16})\.so")
 
@@ -18,6 +18,7 @@ def check_destination(folder: Path, bundle: bool = True) -> None:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         if not nearest.is_dir():
             raise FileError(f"{nearest} is a file, expected a folder for the bundle")
+        resolved(folder)
         foreign = bundle and (folder / manifest.NAME).exists() and not manifest.is_ours(folder)
         if foreign and not any(map(_is_built, folder.iterdir())):  # which would make it a damaged one
             raise FileError(f"{folder} holds a {manifest.NAME} that is not a bundle's; choose another folder")
@@ -32,7 +33,7 @@ def publish(
     """The files take their places in order, once all are written. With the manifest last, the folder holds
     a whole bundle, old or new, at every moment. Without `bundle`, one that is there stays."""
     with reported("write a bundle to", folder):
-        folder.resolve().mkdir(parents=True, exist_ok=True)
+        resolved(folder).mkdir(parents=True, exist_ok=True)
         with manifest.locked(folder, writing=True):
             with ExitStack() as written:
                 for name, data in reversed(list(files.items())):

@@ -1,22 +1,24 @@
 """Packs a bundle and the runtime into a wheel that needs no compiler."""
 
-import base64
 import hashlib
 import io
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from wheel.wheelfile import WheelFile
+
 from .._version import __version__
 from ..runtime.bundles.remedy import PACKAGED
+from ..runtime.files import scratch_folder
 
 _RUNTIME = Path(__file__).parents[1] / "runtime"
 DEPENDENCIES = (
-    "apache-tvm-ffi>=0.1.14.post1,<0.2",
+    "apache-tvm-ffi>=0.1.11,<0.2",
     "ml_dtypes>=0.5,<0.7",  # 0.7 takes seconds to import
     "numpy>=2.0",
     "rich>=13",
-    "safetensors>=0.4",
+    "safetensors>=0.4.1",
     "typer>=0.29",
 )
 
@@ -90,19 +92,17 @@ def build_wheel(name: str, bundle: Mapping[str, bytes], architectures: Iterable[
             ["Wheel-Version: 1.0", f"Generator: tvmopt {__version__}", "Root-Is-Purelib: false", *tags]
         ),
     }
-    files |= {path: text.encode() for path, text in texts.items()}
-    record = f"{stem}.dist-info/RECORD"
-    files[record] = _lines([*(_recorded(path, data) for path, data in files.items()), f"{record},,"]).encode()
-    return f"{stem}-py3-none-{'.'.join(platforms)}.whl", zipped(files)
+    with scratch_folder() as folder:
+        path = folder / f"{stem}-py3-none-{'.'.join(platforms)}.whl"
+        with WheelFile(path, "w") as archive:
+            for member, data in (*files.items(), *texts.items()):
+                archive.writestr(member, data)
+        with zipfile.ZipFile(path) as dated:
+            return path.name, zipped({member: dated.read(member) for member in dated.namelist()})
 
 
 def _lines(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
-
-
-def _recorded(path: str, data: bytes) -> str:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-    return f"{path},sha256={digest},{len(data)}"
 
 
 def zipped(files: Mapping[str, bytes]) -> bytes:

@@ -1,5 +1,6 @@
 """Loads bundles and runs their kernels. It imports nothing else of the project, nor tvm or torch."""
 
+from .process import signals  # noqa: F401  # isort: skip  # first, for Ctrl-C during the other imports
 from .arrays.views import Rows
 from .bundles.bundle import Bundle, load
 from .errors import (

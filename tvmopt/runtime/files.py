@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ def parse_path(name: str, value: object) -> Path:
 
 
 @contextmanager
-def reported(action: str, path: Path) -> Iterator[None]:
+def reported(action: str, path: Path | str) -> Iterator[None]:
     """Turn an OSError into a FileError that says what was being done."""
     try:
         yield
@@ -31,6 +32,19 @@ def reported(action: str, path: Path) -> Iterator[None]:
         raise FileError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
+def resolved(path: Path) -> Path:
+    """`Path.resolve`, for which a loop of links is a RuntimeError or nothing, by Python's version."""
+    with suppress(FileNotFoundError):
+        path.stat()
+    return path.resolve()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with reported("write", "temporary files (TMPDIR moves them)"), tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @contextmanager
 def replacing(path: Path, follow: bool = True) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` whole if the block succeeds.
@@ -38,7 +52,7 @@ def replacing(path: Path, follow: bool = True) -> Iterator[Path]:
     With `follow`, a symbolic link at `path` keeps pointing at the result.
     """
     with reported("write", path):
-        path = path.resolve() if follow else path
+        path = resolved(path) if follow else path
         existing = path.exists() and not path.is_symlink()
         if existing and not path.is_file():
             raise FileError(f"cannot write {path}: it is a folder or a device, expected a file")

@@ -1,7 +1,8 @@
 """The optimizer that users hold."""
 
+import difflib
 import os
-import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -9,16 +10,27 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .abi.options import MOST_THREADS, OPTIONS, parse_integer, parse_seed
 from .abi.signature import parse_flag
 from .devices.base import KernelSource
-from .errors import FormatError, InvalidTypeError, InvalidValueError
+from .errors import FormatError, InvalidTypeError, InvalidValueError, unknown
 from .files import check_format, parse_path
+from .process.cpus import default_threads
+from .process.locks import give_way, new_lock
+from .process.signals import Uninterrupted
 from .state import checkpoint
 from .state.parameter import Parameter, Storage, random_stream
 from .state.state_dict import export, prepare_import
-from .step.engine import Engine, default_threads, parse_gate
+from .step.engine import Engine, parse_gate
 from .step.settings import Settings, in_order, presence, switched_on
 
 if TYPE_CHECKING:
     from .devices.cuda.launcher import Outcome
+
+
+_ADJUSTABLE = ("max_grad_norm", "skip_nonfinite", "threads")
+_OTHER_NAMES = {"learning_rate": "lr", "epsilon": "eps", "wd": "weight_decay"}  # in other libraries
+
+
+class _OptionError(InvalidTypeError, AttributeError):
+    """An attribute that can't be assigned."""
 
 
 def _collection(given: Any, what: str) -> Sequence[Any] | Mapping[Any, Any]:
@@ -57,7 +69,9 @@ class Optimizer:
     max_grad_norm: clip by the norm over all gradients.
     skip_nonfinite: skip a step in which any gradient is NaN or infinite.
     seed: for stochastic rounding.
-    threads: CPU threads; by default torch's count, else OMP_NUM_THREADS, else all.
+    threads: CPU threads; by default torch's count, else OMP_NUM_THREADS, else all that may be used.
+
+    Each option and hyperparameter is an attribute too. After `opt.lr = 0.01`, steps use that rate.
     """
 
     def __init__(
@@ -81,26 +95,65 @@ class Optimizer:
         if not arrays:
             raise InvalidValueError("params is empty, expected at least one array")
         self._signature, self._keys = kernels.signature, list(arrays)
-        self._settings = Settings(self._signature, self._keys, hyperparameters, OPTIONS, leave_on_gpu=True)
-        self._gate, self._seed = parse_gate(max_grad_norm, skip_nonfinite), parse_seed(seed)
-        self._threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
-        storage, values = Storage.parse(weights, state, duplicates), self._settings.values({})
-        present, switches = presence(self._signature, values), self._settings.switches
-        parameters = [
-            Parameter(
-                kernels,
-                key,
-                array,
-                storage,
-                switches,
-                switched_on(present, i),
-                values[i % len(values)],
-                random_stream(self._seed, i),
-            )
-            for i, (key, array) in enumerate(arrays.items())
-        ]
-        self._engine = Engine(self._signature, parameters)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
+        options = {name: option.default for name, option in self._signature.options.items()} | hyperparameters
+        options |= {"weights": weights, "state": state, "duplicates": duplicates, "seed": seed}
+        options |= {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "threads": threads}
+        with self._lock:  # a fork must not catch the loading of kernels halfway
+            self._configure(options)
+            self._seed = parse_seed(seed)
+            storage, values = Storage.parse(weights, state, duplicates), self._settings.values({})
+            present, switches = presence(self._signature, values), self._settings.switches
+            parameters = [
+                Parameter(
+                    kernels,
+                    key,
+                    array,
+                    storage,
+                    switches,
+                    switched_on(present, i),
+                    values[i % len(values)],
+                    random_stream(self._seed, i),
+                )
+                for i, (key, array) in enumerate(arrays.items())
+            ]
+            self._engine = Engine(self._signature, parameters)
+
+    def _configure(self, options: dict[str, Any]) -> None:
+        """Take all of the options, or raise and take none."""
+        own = {name: value for name, value in options.items() if name not in OPTIONS}
+        settings = Settings(self._signature, self._keys, own, OPTIONS, leave_on_gpu=True)
+        gate, threads = parse_gate(options["max_grad_norm"], options["skip_nonfinite"]), options["threads"]
+        threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
+        self._settings, self._gate, self._threads, self._options = settings, gate, threads, options
+        for name, value in options.items():
+            if not hasattr(type(self), name):
+                # A list would invite edits that no step sees.
+                super().__setattr__(name, tuple(value) if isinstance(value, list) else value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name) or not hasattr(self, "_engine"):
+            super().__setattr__(name, value)
+        elif name in self._options:
+            with self._lock:
+                if self._is_fixed(name) and value != self._options[name]:
+                    raise _OptionError(f"{name} is fixed when the optimizer is created, so it can't be set")
+                self._configure({**self._options, name: value})
+        else:
+            self._check_is_no_option(name)
+            super().__setattr__(name, value)
+
+    def _is_fixed(self, name: str) -> bool:
+        starts = (state.initial for x in self._engine.parameters for state in x.states.values())
+        return name not in (*self._signature.hypers, *_ADJUSTABLE) or name in starts
+
+    def _check_is_no_option(self, name: str) -> None:
+        """Programs may keep things of their own on an optimizer, but must not take them for settings."""
+        meant = _OTHER_NAMES.get(name, name.lower())
+        if near := difflib.get_close_matches(meant, self._options, n=1, cutoff=0.8):
+            raise _OptionError(unknown(f"{self.rule} option", name, near))
+        if not hasattr(self, name):
+            warnings.warn(f"{name} is not an option of {self.rule}, so steps ignore it", stacklevel=3)
 
     @property
     def rule(self) -> str:
@@ -123,10 +176,12 @@ class Optimizer:
 
         `grads` has the structure of the parameters; an entry may be None or `Rows`. With `out`, the states
         advance, the amounts to subtract are written there, and the weights are left. Hyperparameters given
-        here hold for this step only. A call that raises has changed nothing.
+        here hold for this step only. A call that is refused has changed nothing, and one that Ctrl-C stops
+        has changed everything or nothing.
         """
         grads, outs = self._ordered(grads, "grads"), None if out is None else self._ordered(out, "out")
         values = self._settings.values(hyperparameters)
+        give_way()
         with self._lock:
             return self._engine.step(grads, outs, values, self._gate, self._threads or default_threads())
 
@@ -159,10 +214,12 @@ class Optimizer:
         with self._lock:
             parameters = self._engine.parameters
             commits = [prepare_import(*pair) for pair in zip(parameters, given, strict=True)]
-            for position, (parameter, commit) in enumerate(zip(parameters, commits, strict=True)):
-                parameter.stream = random_stream(seed, position)
-                commit()
-            self._seed = seed
+            with Uninterrupted():
+                for position, (parameter, commit) in enumerate(zip(parameters, commits, strict=True)):
+                    parameter.stream = random_stream(seed, position)
+                    commit()
+                self._seed = self._options["seed"] = seed
+                super().__setattr__("seed", seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict()` as a safetensors file, atomically."""

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -17,6 +16,9 @@ from ..runtime.abi.spec import weight_format
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import KernelSource
 from ..runtime.errors import Error, FormatError, InvalidTypeError, InvalidValueError
+from ..runtime.process.cpus import default_threads
+from ..runtime.process.locks import give_way, new_lock
+from ..runtime.process.signals import Uninterrupted
 from ..runtime.state.parameter import Parameter
 from .checkpoint import merged_groups
 from .coded import has_codes
@@ -84,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
         self._last: Stepper | None = None
         self._stepped: object = True
         self._epoch = Parameter.epoch
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def _kernel_source(self) -> KernelSource:
         origin = self._bundle or self._origin
@@ -92,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
             from ..builder.cache import OnDemand
 
             return OnDemand(origin)
-        source = BundledRule(origin, self._signature.name)
+        source = BundledRule(origin, self._signature)
         if list(source.signature.options) != list(self._signature.options):
             raise FormatError(f"{origin.folder} has a rule {self._signature.name} with other options")
         return source
@@ -203,6 +205,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         # GradScaler sets these two for the length of the call.
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        give_way()
         with self._lock:
             if found_inf is not None and found_inf:
                 self._stepped, self._last = False, None
@@ -228,7 +231,7 @@ class Optimizer(torch.optim.Optimizer):
             self._opt_called = True  # or else a scheduler warns that it runs before the first step
 
     def _run(self, prepare: Callable[[], Stepper], unscale: float) -> None:
-        threads = self._threads or torch.get_num_threads()
+        threads = self._threads or default_threads()
         try:
             stepper = prepare()
             self._stepped = stepper.step(unscale, threads)
@@ -325,11 +328,12 @@ class Optimizer(torch.optim.Optimizer):
 
         def commit(_: Any) -> None:
             [(roster, state)] = staged
-            for tensor, entry in state.items():
-                if entry:  # one that must wait for its parameter may not share the checkpoint's memory
-                    self.state[tensor] = copy.deepcopy(entry) if awaits_memory(tensor) else entry
-            self._adopt(roster)
-            self._last = None  # it holds the old states
+            with Uninterrupted():
+                for tensor, entry in state.items():
+                    if entry:  # one that must wait for its parameter may not share the checkpoint's memory
+                        self.state[tensor] = copy.deepcopy(entry) if awaits_memory(tensor) else entry
+                self._adopt(roster)
+                self._last = None  # it holds the old states
 
         with (
             self.register_load_state_dict_pre_hook(stage),

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from ..runtime.abi.signature import Signature
+from ..runtime.process.signals import Uninterrupted
 from ..runtime.step import settings
 from ..runtime.step.engine import Engine, Gate
 from .options import Options
@@ -70,6 +72,7 @@ class _JointStep:
     grads: Sequence[list[Any]]
     unscale: float
     threads: int
+    writing: ExitStack
     measured: dict[tuple[Any, ...], np.ndarray] = field(default_factory=dict)
     total: np.ndarray = field(default_factory=lambda: np.zeros(2))
 
@@ -86,6 +89,7 @@ class _JointStep:
         else:
             here = sum((summed(value, groups) for groups, value in self.measured.items()), np.zeros(2))
             self.total = summed(here, self.shard_groups)
+            self.writing.enter_context(Uninterrupted())  # no sooner: a collective may never return
         return self.total
 
 
@@ -134,8 +138,9 @@ class Stepper:
             return False
         grads = [part.gradients() for part in self._parts]
         if self._joint:
-            joint = _JointStep(self._parts, self._shard_groups, grads, unscale, threads)
-            stepped = joint.run(0)
+            with ExitStack() as writing:
+                joint = _JointStep(self._parts, self._shard_groups, grads, unscale, threads, writing)
+                stepped = joint.run(0)
             self._norm = math.sqrt(joint.total[0]) * abs(unscale)
         else:
             [part] = self._parts

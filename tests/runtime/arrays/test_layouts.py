@@ -184,6 +184,34 @@ def test_a_read_only_dlpack_weight_is_refused():
         tvmopt.create("sgd", [Foreign(weight)])
 
 
+class Unversioned(Foreign):
+    """From before DLPack 1.0, whose capsules can't say that they are read-only."""
+
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__()
+
+
+def test_an_unversioned_producer_is_written_unless_it_says_otherwise():
+    weight = np.zeros(3, np.float32)
+    tvmopt.create("sgd", [Unversioned(weight)], lr=2).step([Unversioned(np.ones(3, np.float32))])
+    assert np.all(weight == -2)
+    frozen = Unversioned(weight)
+    frozen.__array_interface__ = {"data": (weight.ctypes.data, True)}
+    with refused(ValueError, "read-only"):
+        tvmopt.create("sgd", [frozen])
+
+
+def test_a_jax_array_is_only_ever_read():
+    ones, weight = pytest.importorskip("jax.numpy").ones(3), np.zeros(3, np.float32)
+    with refused(ValueError, "read-only"):
+        tvmopt.create("sgd", [ones])
+    opt = tvmopt.create("sgd", [weight], lr=2)
+    with refused(ValueError, "out array", "read-only"):
+        opt.step([np.ones(3, np.float32)], out=[ones])
+    opt.step([ones])
+    assert (weight.tolist(), ones.tolist()) == ([-2] * 3, [1] * 3)
+
+
 class TestTorch:
     @pytest.fixture
     def torch(self):

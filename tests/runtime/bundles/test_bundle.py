@@ -85,7 +85,7 @@ def test_damaged_code_is_never_loaded(folder, damage):
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: text.replace('"words": ', '"words": 1'), "checksum"),
         (lambda text: json.dumps(json.loads(text) | {"format": "1"}), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"format": manifest.FORMAT + 1}), "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_manifest_is_refused(folder, damage, words):

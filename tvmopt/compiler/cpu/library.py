@@ -1,10 +1,9 @@
 """Builds the static C library."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from ...runtime.abi.passes import Phase
+from ...runtime.files import scratch_folder
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import Target
@@ -36,11 +35,8 @@ def build_library(
         *(f"-Dtvmopt_{name}=tvmopt_{name}_{tag}" for name in _SHARED),
     ]
     flags += ["-DTVMOPT_OPENMP"] if openmp else []
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, members = Path(temporary), []
-        for name in _SOURCES:
-            members.append((folder / name).with_suffix(".o"))
-            members[-1].write_bytes(toolchain.cached_object(forms.GLUE / name, flags).read_bytes())
+    with scratch_folder() as folder:
+        members = [toolchain.cached_object(forms.GLUE / name, flags, folder) for name in _SOURCES]
         for kernel, knobs in kernels:
             symbol = f"tvmopt_{fingerprint(kernel.trace.digest, kernel.layout, knobs, target)[:12]}"
             members += [folder / kernel.spec.file_name(suffix) for suffix in (".o", ".tvm.o")]

@@ -1,19 +1,24 @@
 """Compiles a kernel's PrimFuncs to an object file with plain C symbols."""
 
+import ctypes
+import errno
+import os
 import re
-import threading
+import resource
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import tvm
 
+from ...runtime.process.locks import new_lock
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import Target
 from .loops import functions
 
-_llvm = threading.Lock()  # TVM's LLVM target scope is global
+_llvm = new_lock()  # TVM's LLVM target scope is global
+_CLOSE_ON_EXEC = 1
 
 
 def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str, without: Container[str] = ()) -> Any:
@@ -37,8 +42,22 @@ def generate(lowered: Any, machine: Any) -> Any:
 
 
 def save(module: Any, path: Path) -> None:
-    with _llvm:
-        module.write_to_file(str(path))
+    """LLVM ends the process if a write fails. So it writes to memory, and only what is sure to fit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)  # which holds for files in memory too
+    with _llvm, _file_in_memory() as memory:
+        # An object is several times smaller than its listing.
+        if limit != resource.RLIM_INFINITY and limit < len(module.inspect_source("asm")) + 4096:
+            raise OSError(errno.EFBIG, f"the limit of {limit} bytes a file (ulimit -f) is too low to compile")
+        module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+        path.write_bytes(memory.read())
+
+
+def _file_in_memory() -> BinaryIO:
+    # Several builds of Python lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tvmopt", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "rb")
 
 
 def write_object(kernel: Kernel, knobs: Knobs, target: Target, symbol: str, path: Path) -> None:
@@ -56,4 +75,4 @@ def write_bare_object(module: Any, path: Path) -> None:
         text = re.sub(r"(?ms)^define weak .*?^}\n", "", module.inspect_source("ll"))
         text = re.sub(r"(?m),? !dbg !\d+|^ *#dbg_.*\n|^!llvm\.dbg\.cu.*\n", "", text)
         listing.write_text(text.replace("define dllexport", "define hidden"))
-        tvm.runtime.load_module(str(listing)).write_to_file(str(path))
+        save(tvm.runtime.load_module(str(listing)), path)

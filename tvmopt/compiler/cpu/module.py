@@ -1,9 +1,8 @@
 """Links kernels and their C glue into one TVM runtime module."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
+from ...runtime.files import scratch_folder
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import Target
@@ -19,8 +18,7 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single
     """
     toolchain = Toolchain.find(target)
     flags = ffi_includes() + forms.glue_flags(target)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    with scratch_folder() as folder:
         source, objects, glue = '#include "entries.h"\n', [], ["steps.c", "threads.c", "bind.c"]
         for kernel, knobs in kernels:
             name = kernel.spec.name
@@ -35,6 +33,6 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single
             source += "".join(entries.source(*pair) for pair in kernels)
             glue += ["single.c", "tensors.c", "cpu.c"]
         (folder / "entries.c").write_text(source)
-        objects += [toolchain.cached_object(forms.GLUE / name, flags) for name in glue]
+        objects += [toolchain.cached_object(forms.GLUE / name, flags, folder) for name in glue]
         toolchain.shared_library([folder / "entries.c", *objects], flags, folder / "module.so")
         return (folder / "module.so").read_bytes()

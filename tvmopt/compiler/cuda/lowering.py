@@ -1,20 +1,20 @@
 """Has TVM's code generators write the CUDA source of kernels, and the C that groups their rows."""
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from ...runtime.process.locks import new_lock
 from ...schedules.cuda import Knobs
 from ..cpu.grouping import group
 from ..front.kernel import Kernel
 from ..ir.emit import Array, Code, Lowering
 from .kernels import functions
 
-_environment = threading.Lock()
+_environment = new_lock()
 
 
 def _generated(functions: Mapping[str, Any], config: Mapping[str, Any]) -> Any:

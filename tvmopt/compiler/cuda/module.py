@@ -1,10 +1,10 @@
 """Links the GPU image and the C glue into one TVM runtime module."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.devices.cuda import driver
+from ...runtime.files import scratch_folder
 from ...schedules.cuda import Knobs
 from ..cpu import forms
 from ..front.kernel import Kernel
@@ -63,11 +63,13 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> byt
     """The shared library. It exports `<name>_jobs` for each kernel, and `<name>_group` for row kernels."""
     toolchain = Toolchain.find(target)
     flags = [f"-I{GLUE}", f"-I{forms.GLUE}", *ffi_includes(), *constants(target)]
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    with scratch_folder() as folder:
         for name, text in sources(kernels, target).items():
             (folder / name).write_text(text)
         nvcc.write_image(folder / "kernels.cu", target, folder / IMAGE)
-        inputs = [folder / "entries.c", *(toolchain.cached_object(path, flags) for path in SHARED_SOURCES)]
+        inputs = [
+            folder / "entries.c",
+            *(toolchain.cached_object(path, flags, folder) for path in SHARED_SOURCES),
+        ]
         toolchain.shared_library(inputs, [*flags, *ENTRY_FLAGS, f"-I{folder}"], folder / "module.so")
         return (folder / "module.so").read_bytes()

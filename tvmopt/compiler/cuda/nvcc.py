@@ -1,13 +1,14 @@
 """Finds and runs nvcc, which compiles device code alone."""
 
+import functools
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 from ...runtime.errors import BuildError
 from ..targets import Target
 from ..targets.gpu import wants_fast_math
+from ..targets.toolchain import run
 
 
 def find() -> str:
@@ -18,6 +19,21 @@ def find() -> str:
         f"nvcc is neither on the PATH nor in {home}; install the CUDA toolkit or set CUDA_HOME, "
         "or load a prebuilt bundle"
     )
+
+
+def version() -> str | None:
+    """What nvcc says of itself, with the flags that it takes from the environment. None if it is absent."""
+    try:
+        path = find()
+    except BuildError:
+        return None
+    status, added = os.stat(path), (os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND"))
+    return "\n".join([_version(path, status.st_ino, status.st_mtime_ns), *added])
+
+
+@functools.cache
+def _version(path: str, *file_identity: int) -> str:
+    return run([path, "--version"])
 
 
 def flags(target: Target) -> list[str]:
@@ -40,7 +56,4 @@ def image_flags(target: Target) -> list[str]:
 
 
 def write_image(source: Path, target: Target, path: Path) -> None:
-    command = [find(), *image_flags(target), source.name, "-o", path.name]
-    done = subprocess.run(command, cwd=source.parent, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise BuildError(f"nvcc failed for {target.name}: {(done.stderr or done.stdout).strip()[-2000:]}")
+    run([find(), *image_flags(target), source.name, "-o", path.name], source.parent)

@@ -12,6 +12,7 @@ from tvm.runtime import ObjectConvertible
 from ...rules import ops
 from ...rules.ops import Symbol, symbol
 from ...runtime.errors import RuleError
+from ...runtime.process.locks import new_lock
 
 _NODES = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "LT", "LE", "EQ", "NE")}
 _NODES |= {"And": "and", "Or": "or", "BitwiseAnd": "and", "BitwiseOr": "or"}
@@ -23,7 +24,7 @@ _OPERATORS = [
     name for name, member in vars(Symbol).items() if callable(member) and name not in _NOT_OPERATORS
 ]
 
-_patching = threading.RLock()
+_patching = new_lock()
 
 
 def _in_this_thread(name: str, original: Callable[..., Any] | None) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """The machines that kernels are built for, by any name that users give them."""
 
+import json
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ from . import gpu
 from .ports import PORTS
 from .presets import BASELINES, PRESETS, Target, distinct, host
 
-__all__ = ["BASELINES", "PORTS", "PRESETS", "Target", "distinct", "find", "host"]
+__all__ = ["BASELINES", "PORTS", "PRESETS", "Target", "distinct", "find", "given_as", "host"]
 
 _NAMED = PRESETS | PORTS
 _SPELLINGS = {"arm64": "aarch64", "amd64": "x86-64", "neoverse": "neoverse-n1", "native": "host"}
@@ -36,3 +37,8 @@ def find(name: Any) -> Target:
     if key not in _NAMED:
         raise InvalidValueError(unknown("target", name, ["host", *_NAMED]))
     return _NAMED[key]
+
+
+def given_as(target: Target) -> str:
+    """The text from which `find` gives the target back."""
+    return target.name if target.backend == "cuda" or target.name in _NAMED else json.dumps(target.config)

@@ -1,5 +1,7 @@
 """Finds and runs the C compiler, which compiles the glue and links."""
 
+import contextlib
+import hashlib
 import importlib.util
 import os
 import shlex
@@ -17,23 +19,25 @@ from ...runtime.errors import BuildError
 from ...runtime.files import replacing
 from .platforms import LINUX
 from .presets import Target
-from .store import cache_folder, fingerprint
+from .store import cache_folder, fingerprint, make_room
 
 _FLAGS = ("-O2", "-g0", "-fvisibility=hidden")
 _ZIG = (sys.executable, "-m", "ziglang")
+_SEAL = hashlib.sha256().digest_size
 
 
 def ffi_includes() -> list[str]:
     return [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
 
 
-def _run(command: Sequence[str | Path]) -> str:
+def run(command: Sequence[str | Path], folder: Path | None = None) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
-        raise BuildError(f"{command[0]} failed with status {done.returncode}: {done.stderr.strip()[-2000:]}")
+        said = (done.stderr or done.stdout).strip()[-2000:]
+        raise BuildError(f"{command[0]} failed with status {done.returncode}: {said}")
     return done.stdout
 
 
@@ -68,17 +72,27 @@ class Toolchain:
         )
 
     def run(self, *arguments: str | Path) -> str:
-        return _run([*self.command, *arguments])
+        return run([*self.command, *arguments])
 
     def compile(self, source: Path, flags: Sequence[str], path: Path) -> None:
         self.run(*_FLAGS, *flags, "-c", source, "-o", path)
 
-    def cached_object(self, source: Path, flags: Sequence[str]) -> Path:
-        """The object file of one of the package's own C sources."""
-        path = cache_folder() / "glue" / f"{source.stem}-{fingerprint(self.command, flags)}.o"
-        if not path.exists():
-            with replacing(path) as temporary:
-                self.compile(source, flags, temporary)
+    def cached_object(self, source: Path, flags: Sequence[str], folder: Path) -> Path:
+        """The object file of one of the package's own C sources, in `folder`.
+
+        The cache's copy ends with its checksum: a linker takes even an empty file for an object.
+        """
+        kept = cache_folder() / "glue" / f"{source.stem}-{fingerprint(self.command, flags)}.o"
+        path, content = folder / f"{source.name}.o", b""
+        with contextlib.suppress(OSError):
+            content = kept.read_bytes() if kept.is_file() else b""
+        if content == _sealed(code := content[:-_SEAL], kept):
+            path.write_bytes(code)
+        else:
+            self.compile(source, flags, path)
+            make_room(kept.parent, kept.name)
+            with replacing(kept, follow=False) as temporary:
+                temporary.write_bytes(_sealed(path.read_bytes(), kept))
         return path
 
     def shared_library(self, inputs: Sequence[Path], flags: Sequence[str], path: Path) -> None:
@@ -89,7 +103,11 @@ class Toolchain:
     def static_library(self, objects: Sequence[Path], path: Path) -> None:
         zig = self.command[: len(_ZIG)] == _ZIG
         archiver = [*_ZIG, "ar"] if zig else [self.run("-print-prog-name=ar").strip()]
-        _run([*archiver, "qcsD", path, *objects])  # D: no dates or owners
+        run([*archiver, "qcsD", path, *objects])  # D: no dates or owners
+
+
+def _sealed(code: bytes, path: Path) -> bytes:
+    return code + hashlib.sha256(path.name.encode() + code).digest()
 
 
 def _words(variable: str) -> list[str]:

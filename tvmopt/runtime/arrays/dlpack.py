@@ -1,9 +1,12 @@
 """Reads a DLPack capsule. NumPy's own reader refuses bfloat16 and device memory."""
 
+import contextlib
 import ctypes
 from typing import Any
 
 _READ_ONLY, _IS_COPIED = 1, 2
+# Their arrays can't change, but a capsule from before DLPack 1.0 has no flag to say so.
+_IMMUTABLE = {"jax", "jaxlib", "pyarrow", "tensorflow"}
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
@@ -63,10 +66,30 @@ def export(array: Any) -> tuple[Tensor, bool, Any]:
         capsule = array.__dlpack__()
     name = _name_of(capsule)
     if name == b"dltensor":
-        return Tensor.from_address(capsule_pointer(capsule)), True, capsule
+        return Tensor.from_address(capsule_pointer(capsule)), not _is_immutable(array), capsule
     if name != b"dltensor_versioned":
         raise BufferError(f"its capsule is named {name!r}")
     managed = _Versioned.from_address(capsule_pointer(capsule))
     if managed.major != 1:
         raise BufferError(f"it speaks DLPack {managed.major}, not 1")
-    return managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPIED), capsule
+    return (
+        managed.tensor,
+        not (managed.flags & (_READ_ONLY | _IS_COPIED) or _from_immutable_library(array)),
+        capsule,
+    )
+
+
+def _from_immutable_library(array: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] in _IMMUTABLE for kind in type(array).__mro__)
+
+
+def _is_immutable(array: Any) -> bool:
+    """By its library, or by what it says through an older protocol. Any other producer is trusted."""
+    if _from_immutable_library(array):
+        return True
+    for protocol in ("__array_interface__", "__cuda_array_interface__"):
+        with contextlib.suppress(Exception):  # each library refuses a device or dtype in its own way
+            return bool(getattr(array, protocol)["data"][1])
+    with contextlib.suppress(Exception):
+        return memoryview(array).readonly
+    return False

@@ -1,8 +1,11 @@
 """Refuses arrays that share memory with one that a step writes."""
 
 import bisect
+import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +13,10 @@ from ..errors import InvalidValueError
 from .views import View
 
 _MOST_WORK = 1_000_000  # for NumPy's exact test, which is exponential at worst
+_PERIODS_TRIED = 8
+
+_Span = tuple[int, int, Any]  # the lowest address, one past the highest, and whose they are
+_low = operator.itemgetter(0)
 
 
 @dataclass(slots=True)
@@ -32,9 +39,47 @@ def check_distinct_elements(view: View, label: str) -> None:
 
 
 def check_disjoint(accesses: Iterable[Access]) -> None:
-    spans = sorted(
-        ((*access.view.extent, access) for access in accesses if access.view.size), key=lambda x: x[0]
-    )
+    spans = sorted(((*access.view.extent, access) for access in accesses if access.view.size), key=_low)
+    crowds = _crowds(spans)
+    while crowds:
+        crowd = crowds.pop()
+        parts = _interleaved(crowd)
+        if parts is None:
+            _check_pairs(crowd)
+        else:
+            crowds += parts
+
+
+def _crowds(spans: Sequence[_Span]) -> list[list[_Span]]:
+    """The runs of two or more sorted spans that reach into one another."""
+    runs: list[list[_Span]] = []
+    reach = 0
+    for span in spans:
+        if not runs or span[0] >= reach:
+            runs.append([])
+        runs[-1].append(span)
+        reach = max(reach, span[1])
+    return [run for run in runs if len(run) > 1]
+
+
+def _interleaved(crowd: Sequence[_Span]) -> list[list[_Span]] | None:
+    """Smaller crowds, if addresses modulo a common stride tell the views apart, as with columns."""
+    strides = Counter(abs(stride) for *_, access in crowd for stride in access.view.strides if stride)
+    for period, _ in strides.most_common(_PERIODS_TRIED):
+        folded = []
+        for span in crowd:
+            view, low = span[2].view, (span[0] - crowd[0][0]) % period
+            axes = zip(view.shape, view.strides, strict=True)
+            length = view.itemsize + sum((size - 1) * abs(stride) for size, stride in axes if stride % period)
+            folded.append((low, low + length, span))
+        if all(high <= period for _, high, _ in folded):
+            parts = _crowds(sorted(folded, key=_low))
+            if all(len(part) < len(crowd) for part in parts):
+                return [x for part in parts for x in _crowds(sorted((span for *_, span in part), key=_low))]
+    return None
+
+
+def _check_pairs(spans: Sequence[_Span]) -> None:
     open_spans: dict[bool, list[tuple[int, Access]]] = {True: [], False: []}
     for low, high, access in spans:
         for written in (True, False) if access.written else (True,):

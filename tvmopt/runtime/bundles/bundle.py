@@ -1,6 +1,8 @@
 """Opens a bundle and hands out its kernels."""
 
 import os
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +23,7 @@ class Module:
     """One target's native code."""
 
     target: str
+    given_as: str  # what `--target` takes for it
     requires: Requirements
     path: Path
     layouts: dict[Spec, Layout]
@@ -68,14 +71,15 @@ class Bundle:
             self._signatures = {
                 name: Signature.from_json(rule) for name, rule in self._manifest["rules"].items()
             }
-            self._modules = [self._module(entry) for entry in self._manifest["modules"]]
+            entries = [manifest.migrated(x, self._manifest["format"]) for x in self._manifest["modules"]]
+            self._modules = [self._module(entry) for entry in entries]
         except FormatError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise FormatError(f"{self.folder / manifest.NAME} is damaged: {error!r}") from error
 
-    def _module(self, entry: dict[str, Any]) -> Module:
-        kernels = [manifest.migrated(kernel, self._manifest["format"]) for kernel in entry["kernels"]]
+    def _module(self, entry: Mapping[str, Any]) -> Module:
+        kernels = entry["kernels"]
         layouts = {(layout := Layout.from_json(kernel["layout"])).spec: layout for kernel in kernels}
         path = manifest.checked_file(self.folder, entry["file"])
         requires = Requirements(**tupled(entry["requires"]))
@@ -83,7 +87,8 @@ class Bundle:
             {spec: kernel[key] for spec, kernel in zip(layouts, kernels, strict=True)}
             for key in ("schedule", "run_time")
         )
-        return Module(entry["target"], requires, path, layouts, schedules, run_time, entry["file"]["sha256"])
+        names = entry["target"], entry["given_as"]
+        return Module(*names, requires, path, layouts, schedules, run_time, entry["file"]["sha256"])
 
     @property
     def rules(self) -> list[str]:
@@ -113,9 +118,11 @@ class BundledRule:
 
     def __init__(self, bundle: Bundle, rule: Any) -> None:
         self._bundle = bundle
-        known = {
-            name: found for found in bundle._signatures.values() for name in (found.name, *found.aliases)
-        }
+        known = dict(bundle._signatures)
+        if not hasattr(rule, "name"):  # only text may be an alias, and only of one rule
+            claims = [(alias, found) for found in known.values() for alias in set(found.aliases)]
+            counts = Counter(alias for alias, _ in claims)
+            known = {alias: found for alias, found in claims if counts[alias] == 1} | known
         name = str(getattr(rule, "name", rule)).strip().lower().replace("-", "_")
         if name not in known:
             cause = unknown("rule", name, known)
@@ -142,7 +149,8 @@ class BundledRule:
     def _missing(self, cause: str, rule: str, wanted: list[Spec]) -> MissingKernelError:
         bundle = self._bundle
         specs = [*(spec for module in bundle._modules for spec in module.layouts), *wanted]
-        command = remedy.command(bundle.folder, bundle._manifest, rule, specs)
+        targets = [module.given_as for module in bundle._modules]
+        command = remedy.command(bundle.folder, bundle._manifest, targets, rule, specs)
         return MissingKernelError(f"{bundle.folder}{cause} To add it, run: {command}")
 
 

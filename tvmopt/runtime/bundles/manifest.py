@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -78,10 +79,17 @@ def read(folder: Path) -> dict[str, Any]:
     return content
 
 
-def migrated(kernel: Mapping[str, Any], found: int) -> Mapping[str, Any]:
-    """A kernel's listing in today's format. Format 1 implied its passes, and compiled its knobs in."""
+def migrated(module: Mapping[str, Any], found: int) -> Mapping[str, Any]:
+    """A module's listing in today's format. Format 1 ended the name of a TVM target with a digest."""
     if found > 1:
-        return kernel
+        return module
+    is_preset = not re.search(r"-[0-9a-f]{6}$", module["target"])
+    given_as = module["target"] if is_preset else json.dumps(module["tvm_target"])
+    return {**module, "given_as": given_as, "kernels": [*map(_migrated_kernel, module["kernels"])]}
+
+
+def _migrated_kernel(kernel: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Format 1 implied a kernel's passes, and compiled its knobs in."""
     passes = [asdict(each) for each in passes_for(min(kernel["layout"]["sums"], 1))]
     return {**kernel, "layout": {**kernel["layout"], "passes": passes}, "run_time": []}
 

@@ -1,7 +1,5 @@
 """The command that rebuilds a bundle with a kernel that it lacks, and with all that it has."""
 
-import json
-import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,24 +10,21 @@ from ..abi.spec import Spec
 PACKAGED = "_bundle"  # a wheel's bundle, in the package's folder
 
 
-def command(folder: Path, manifest: Mapping[str, Any], rule: str, specs: Sequence[Spec]) -> str:
+def command(
+    folder: Path, manifest: Mapping[str, Any], targets: Sequence[str], rule: str, specs: Sequence[Spec]
+) -> str:
     own = manifest.get("own_rules", ())
     rules = [in_file(x) if x in own else x for x in dict.fromkeys([*manifest["rules"], rule])]
     packaged = folder == Path(__file__).parents[2] / PACKAGED
     destination = ["-o", "out", "--wheel", folder.parent.name] if packaged else ["-o", str(folder)]
-    targets = _repeated("--target", map(_target, manifest["modules"]))
-    return shlex.join(["tvmopt", "build", *rules, *destination, *targets, *_variants(specs)])
+    return shlex.join(
+        ["tvmopt", "build", *rules, *destination, *_repeated("--target", targets), *_variants(specs)]
+    )
 
 
 def in_file(rule: str) -> str:
     """A bundle doesn't know the file of a user's rule."""
     return f"FILE.py:{rule}"
-
-
-def _target(module: Mapping[str, Any]) -> str:
-    """A TVM target is named after its digest, from which no build could find it."""
-    is_preset = not re.search(r"-[0-9a-f]{6}$", module["target"])
-    return module["target"] if is_preset else json.dumps(module["tvm_target"])
 
 
 def _variants(specs: Sequence[Spec]) -> list[str]:

@@ -4,12 +4,14 @@ import contextlib
 import io
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import typer
 
 from ..errors import Error
+from ..process.signals import ENDS_ON_CTRL_C
 
 
 def new_app(summary: str) -> typer.Typer:
@@ -23,15 +25,44 @@ def start(app: typer.Typer, prog: str) -> NoReturn:
     if not any(".py" in argument.lower() for argument in sys.argv[1:]):
         for name in ("torch", "sklearn"):
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    raise SystemExit(run(app, prog, sys.argv[1:]))
+    raise SystemExit(
+        run(app, prog, sys.argv[1:], _taking_ctrl_c if ENDS_ON_CTRL_C else contextlib.nullcontext)
+    )
 
 
-def run(app: typer.Typer, prog: str, arguments: Sequence[str]) -> int:
+@contextlib.contextmanager
+def _taking_ctrl_c() -> Iterator[None]:
+    """Let Ctrl-C unwind a command, whatever libraries make of it. Before and after, it ends the process."""
+    pressed = []
+
+    def interrupt(*_: object) -> NoReturn:
+        pressed.append(True)
+        raise KeyboardInterrupt
+
+    def unraisable(lost: Any) -> None:
+        # In a finalizer or a C library's callback, Python would print the exception and go on.
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            return sys.__unraisablehook__(lost)
+        return threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+
+    sys.unraisablehook = unraisable
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception:
+        if pressed:  # TVM, and the imports of C modules, turn it into errors of their own
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def run(app: typer.Typer, prog: str, arguments: Sequence[str], around: Any = contextlib.nullcontext) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = typer.main.get_command(app)
-        with command.make_context(prog, list(arguments) or ["--help"]) as context:
+        with around(), command.make_context(prog, list(arguments) or ["--help"]) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code

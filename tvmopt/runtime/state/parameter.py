@@ -16,6 +16,7 @@ from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_majo
 from ..devices import device_for
 from ..devices.base import Buffer, KernelSource, KeyIndex, LoadedKernel
 from ..errors import InvalidTypeError, InvalidValueError, RuleError
+from ..process.signals import Uninterrupted
 from . import codecs, hidden
 from .rows import key_index
 
@@ -170,7 +171,8 @@ class Parameter:
     def make_ready(self, layout: Layout, values: np.ndarray) -> None:
         """Arrange the state for a kernel. It only does work after loading, or for new rows or states."""
         if self.carried and layout.spec.mode != "out":
-            self._take_carried(layout)
+            with Uninterrupted():
+                self._take_carried(layout)
         rows = layout.spec.mode == "rows"
         if (rows or layout.positional) and self.order != row_major(self.shape):
             self._reorder(row_major(self.shape))
@@ -178,7 +180,8 @@ class Parameter:
             self._end_blocks_at_rows()
         wanted = {state.name for state in layout.states}
         if self.newest - wanted or wanted - self.states.keys():
-            self._change_states(layout, values)
+            with Uninterrupted():
+                self._change_states(layout, values)
 
     def read_weight(self) -> np.ndarray:
         return self.device.to_host(self.weight_view())

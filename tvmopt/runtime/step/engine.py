@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +15,7 @@ from ..arrays.overlap import Access, check_disjoint
 from ..arrays.views import DeviceId, View
 from ..devices import device_for
 from ..devices.base import Buffer
+from ..process.signals import Uninterrupted
 from ..state.parameter import Parameter
 from . import settings
 from .batches import Batch
@@ -50,14 +49,6 @@ def parse_gate(max_grad_norm: Any, skip_nonfinite: Any) -> Gate | None:
     return gate if gate.measures else None
 
 
-def default_threads() -> int:
-    if torch := sys.modules.get("torch"):
-        # Its OpenMP threads are ours too, and a team of another size would churn them.
-        return torch.get_num_threads()
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(1, int(asked)) if asked.isdecimal() else len(os.sched_getaffinity(0))
-
-
 class Engine:
     """Holds no state of its own, so it is cheap to make again. One thread may use it at a time."""
 
@@ -87,8 +78,8 @@ class Engine:
                 settings.presence(self._signature, values),
                 settings.skips(self._signature, values),
             )
-            self._values = values
             self._on_gpu = values.views if isinstance(values, settings.PartlyOnGpu) else {}
+            self._values = values
         objects = (*self._weights, *grads, *(outs or ()))
         plan, loose = self._plan(objects, values)
         if self._skips:
@@ -99,17 +90,34 @@ class Engine:
         if self._on_gpu:
             for batch, (column, view) in itertools.product(batches, self._on_gpu.items()):
                 batch.fetch(column, view)
-        if gate is None:
+        proceeds = gate is None or self._measure(batches, gate, threads)
+        if not plan:
+            return proceeds
+        # One native call can't be interrupted, so the smallest steps pay nothing for this.
+        if len(batches) == 1 and not loose:
+            return self._update(plan, batches, objects, gate, threads, proceeds)
+        with Uninterrupted():
+            return self._update(plan, batches, objects, gate, threads, proceeds)
+
+    def _update(
+        self,
+        plan: Plan,
+        batches: list[Batch],
+        objects: tuple[Any, ...],
+        gate: Gate | None,
+        threads: int,
+        outcome: "bool | Outcome",
+    ) -> "bool | Outcome":
+        """Kernels run even if `outcome` is known to be False, since they work out the norm."""
+        try:
             for batch in batches:
-                batch.run(Phase.STEP, 0, threads)
-        elif not self._run_gated(batches, gate, threads):
-            return False
-        outcome: bool | Outcome = True
-        if batches and (self._on_gpu or (gate and gate.skip_nonfinite)):
-            # The CPU sorts first, and knows without waiting.
-            outcome = min(batches, key=lambda batch: batch.device_id).outcome()
-        if plan and outcome is not False:
-            plan.tell_autograd(objects)
+                batch.run(Phase.STEP, self._gates[batch.device_id].address if gate else 0, threads)
+            if outcome and batches and (self._on_gpu or (gate and gate.skip_nonfinite)):
+                # The CPU sorts first, and knows without waiting.
+                outcome = min(batches, key=lambda batch: batch.device_id).outcome()
+        finally:
+            if outcome is not False:
+                plan.tell_autograd(objects)
         return outcome
 
     @property
@@ -146,7 +154,7 @@ class Engine:
         for task in tasks:
             task.parameter.make_ready(task.kernel.layout, values[task.index if len(values) > 1 else 0])
 
-    def _run_gated(self, batches: Sequence[Batch], gate: Gate, threads: int) -> bool:
+    def _measure(self, batches: Sequence[Batch], gate: Gate, threads: int) -> bool:
         """False if the host has seen the totals, and they skip the step."""
         words = np.zeros(GateWord.SIZE)
         words[GateWord.MAX_NORM : GateWord.NORM] = gate.max_norm, gate.skip_nonfinite, gate.unscale
@@ -161,8 +169,6 @@ class Engine:
                 )
                 words[: GateWord.MAX_NORM] = gate.across_shards(totals) if gate.across_shards else totals
                 self._write_gates(devices, words)
-        for batch in batches:
-            batch.run(Phase.STEP, self._gates[batch.device_id].address, threads)
         self._measured = devices[0] if devices and gate.measures else None
         return not (gate.skip_nonfinite and words[GateWord.POISON] != 0)
 

@@ -16,7 +16,7 @@ from ..bundles.contents import state_bytes
 from ..devices import device_for
 from ..devices.base import KernelSource
 from ..optimizer import Optimizer
-from ..step.engine import default_threads
+from ..process.cpus import default_threads
 from .scratch import Placed, options_for
 
 ROW_WIDTH, LISTED_ROWS = 64, 4096

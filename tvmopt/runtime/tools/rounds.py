@@ -22,7 +22,7 @@ from ..devices.base import Buffer, Device, LoadedKernel
 from ..devices.machine import Requirements
 from ..errors import BuildError, DeviceError, FormatError
 from ..files import replacing
-from ..step.engine import default_threads
+from ..process.cpus import default_threads
 from ..step.settings import Settings
 from ..step.table import Job, job_table
 from .scratch import options_for

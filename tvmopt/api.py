@@ -52,6 +52,7 @@ def build(
     c: bool | str = False,
     openmp: bool = False,
     wheel: str | None = None,
+    emit_source: bool = False,
     duplicates: str | None = None,
     max_grad_norm: float | None = None,
     skip_nonfinite: bool = False,
@@ -65,7 +66,9 @@ def build(
 
     With `c`, the folder also gets a static C library and its header: True names them after the rules, and a
     string is their name and their symbols' prefix. `openmp` threads that library. With `wheel`, the folder
-    also gets a wheel of that name, which holds the bundle and the runtime.
+    also gets a wheel of that name, which holds the bundle and the runtime. A target such as a microcontroller
+    gets the C library alone. With `emit_source`, your own compiler is left to finish the C library, or a
+    CUDA bundle.
 
     Every kernel serves any `duplicates`, `max_grad_norm`, `skip_nonfinite` and `seed`. So these are only
     checked here, and take effect where they are passed to the bundle's `create`.
@@ -79,7 +82,7 @@ def build(
     from .builder import deployment, extras, variants
     from .compiler import targets
 
-    destination, added = parse_path("folder", folder), extras.Extras.parse(c, openmp, wheel)
+    destination, added = parse_path("folder", folder), extras.Extras.parse(c, openmp, wheel, emit_source)
     chosen = variants.Variants.parse(dtypes, grad_dtypes, weights, state, rows, switches)
     wanted = chosen.expand([registry.find(rule) for rule in variants.listed(rules, "rules")])
     machines = [targets.find(name) for name in variants.listed(target, "target")]

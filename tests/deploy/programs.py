@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.deploy import tools
-from tests.harness import assert_within, normal, spacing
-from tests.reference import Reference, float64
+from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, assert_within, normal, spacing
+from tests.reference import CASES, Reference, float64
 from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu.header import header
@@ -20,6 +20,7 @@ from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.arrays.views import numpy_dtype
 from tvmopt.runtime.state import codecs
 
+HERE = Path(__file__).parent
 GUARD = 3  # items on each side of the weights, which also leaves them off every vector boundary
 SEED, POSITION = 11, 1
 
@@ -136,6 +137,22 @@ class Case:
         assert_within(result["weight"], float64(weight), spacing(float64(weight), self.dtype) / 2, name)
 
 
+def every_rule_and_format():
+    cases = [Case(rule, options[0]) for rule, options in CASES.items()]
+    cases += [Case(rule, CASES[rule][0], mode="rows") for rule in ("lamb", "rowwise_adagrad")]
+    for n, (dtype, weights) in enumerate(WEIGHT_FORMATS.values()):
+        formats = np.dtype(dtype).name, weights, STATE_FORMATS[(n - 1) % 4], ("dense", "rows")[n // 2 % 2]
+        cases.append(Case("adamw", CASES["adamw"][1], *formats, steps=1))
+    return cases
+
+
+def write(cases, folder, included):
+    blocks = "\n".join(case.source(n) for n, case in enumerate(cases))
+    (folder / "main.c").write_text(
+        f'#include "{included}"\n#include "driver.h"\nint main(void) {{{blocks}}}\n'
+    )
+
+
 def build(cases, target, folder, *flags, linker=None):
     machine = targets.find(target)
     linker = linker or tools.linker(target)
@@ -143,10 +160,8 @@ def build(cases, target, folder, *flags, linker=None):
     archive = build_library([(x, Space(machine).default) for x in kernels], machine, "tvmopt", False)
     (folder / "libcases.a").write_bytes(archive)
     (folder / "cases.h").write_text(header(kernels, "cases", "tvmopt"))
-    blocks = "\n".join(case.source(n) for n, case in enumerate(cases))
-    (folder / "main.c").write_text(f'#include "cases.h"\n#include "driver.h"\nint main(void) {{{blocks}}}\n')
-    include = f"-I{Path(__file__).parent}"
-    tools.run(*linker, include, *flags, "main.c", "libcases.a", "-lm", "-o", "main", cwd=folder)
+    write(cases, folder, "cases.h")
+    tools.run(*linker, f"-I{HERE}", *flags, "main.c", "libcases.a", "-lm", "-o", "main", cwd=folder)
 
 
 def run(cases, folder, emulator=()):

@@ -13,7 +13,6 @@ import pytest
 import tvmopt
 from tests.deploy import programs, tools
 from tests.deploy.programs import Case
-from tests.harness import STATE_FORMATS, WEIGHT_FORMATS
 from tests.reference import CASES
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu import entries
@@ -66,11 +65,7 @@ def test_dense_row_and_narrow_kernels_match_float64(target, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", MACHINES)
 def test_every_rule_and_format_matches_float64(target, tmp_path):
-    cases = [Case(rule, options[0]) for rule, options in CASES.items()]
-    cases += [Case(rule, CASES[rule][0], mode="rows") for rule in ("lamb", "rowwise_adagrad")]
-    for n, (dtype, weights) in enumerate(WEIGHT_FORMATS.values()):
-        formats = np.dtype(dtype).name, weights, STATE_FORMATS[(n - 1) % 4], ("dense", "rows")[n // 2 % 2]
-        cases.append(Case("adamw", CASES["adamw"][1], *formats, steps=1))
+    cases = programs.every_rule_and_format()
     emulated(cases, target, tmp_path)
     for case in cases:
         case.check()

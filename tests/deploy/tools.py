@@ -12,17 +12,13 @@ from tvmopt.builder import bundle
 from tvmopt.builder.logs import Schedule
 from tvmopt.compiler import targets
 from tvmopt.compiler.front.kernel import describe
+from tvmopt.compiler.targets.platforms import LINUX
 from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.schedules import cpu
 
 _PLAIN = Spec("sgd")
-_SYSTEMS = {
-    "x86_64": ("x86_64-linux-gnu", "qemu-x86_64"),
-    "aarch64": ("aarch64-linux-gnu", "qemu-aarch64"),
-    "armv7l": ("arm-linux-gnueabihf", "qemu-arm"),
-    "riscv64": ("riscv64-linux-gnu", "qemu-riscv64"),
-}
+_QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7l": "qemu-arm", "riscv64": "qemu-riscv64"}
 BOARD = Path(__file__).with_name("board")
 # For each core: QEMU's board, where its flash and its RAM start, and the rate of its SysTick in MHz.
 BOARDS = {
@@ -42,8 +38,10 @@ def need(program):
 
 
 def compiler(target):
-    arch = targets.find(target).requires.arch
-    return need("cc" if arch == platform.machine() else f"{_SYSTEMS[arch][0]}-gcc")
+    """Android's NDK is not at hand, so its objects are linked for Linux."""
+    machine = targets.find(target)
+    system = machine.platform if machine.platform.gcc else LINUX[machine.requires.arch]
+    return need("cc" if system.name == platform.machine() else system.gcc)
 
 
 def linker(target):
@@ -54,7 +52,7 @@ def linker(target):
     start = [f"-I{BOARD}", f"-DBOARD_MHZ={megahertz}", BOARD / "start.c", "-nostartfiles"]
     memory = [f"-Wl,--defsym=flash={flash},--defsym=ram={ram},--gc-sections", f"-T{BOARD / 'link.ld'}"]
     flags = targets.find(target).platform.flags
-    return [need("arm-none-eabi-gcc"), *flags, "--specs=rdimon.specs", *start, *memory]
+    return [compiler(target), *flags, "--specs=rdimon.specs", *start, *memory]
 
 
 def emulator(target, cpu=None):
@@ -62,7 +60,7 @@ def emulator(target, cpu=None):
     if target in BOARDS:
         alone = ["-nodefaults", "-display", "none", "-nic", "none", "-semihosting"]
         return [need("qemu-system-arm"), "-M", BOARDS[target][0], *alone, "-icount", "shift=0", "-kernel"]
-    return [need(_SYSTEMS[targets.find(target).requires.arch][1]), "-cpu", cpu]
+    return [need(_QEMU[targets.find(target).requires.arch]), "-cpu", cpu]
 
 
 def run(*command, **options):

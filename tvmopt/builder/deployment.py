@@ -1,6 +1,7 @@
 """Builds a bundle to deploy: with known answers, single-tensor entries and any extras."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ..compiler.front.kernel import describe
@@ -8,9 +9,9 @@ from ..compiler.targets import Target, distinct
 from ..compiler.targets.toolchain import Toolchain
 from ..rules import Rule
 from ..runtime.abi.spec import Spec
-from . import bundle
+from . import bundle, source
 from .answers import known_answers
-from .extras import Extras
+from .extras import Extras, check_files
 from .logs import schedule_for
 from .publishing import check_destination, publish
 
@@ -21,10 +22,14 @@ def check(
     wanted: Sequence[tuple[Rule, Spec]], targets: Sequence[Target], folder: Path, extras: Extras
 ) -> None:
     """Refuse what would stop a build, before any long work."""
-    check_destination(folder, any(target.platform.bundles for target in targets))
+    check_destination(folder, any(_gets_bundle(target, extras) for target in targets))
     extras.check([rule for rule, _ in wanted], targets, folder)
-    for target in targets:
+    for target in [] if extras.source else targets:
         Toolchain.find(target)
+
+
+def _gets_bundle(target: Target, extras: Extras) -> bool:
+    return target.platform.bundles and not extras.source
 
 
 def build(
@@ -37,15 +42,16 @@ def build(
     """Build a bundle to deploy, and return the extras' files. Nothing is written until all has compiled."""
     targets = distinct(targets)
     check(wanted, targets, folder, extras)
+    if extras.source and not extras.c:
+        return sorted(source.emit_source(wanted, targets[0], folder, logs).iterdir())
     kernels = [describe(rule, spec) for rule, spec in wanted]
     modules = [
         (target, [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels])
         for target in targets
     ]
-    bundled = [(target, scheduled) for target, scheduled in modules if target.platform.bundles]
+    bundled = [(target, scheduled) for target, scheduled in modules if _gets_bundle(target, extras)]
     files = bundle.files(bundled, known_answers(kernels), single=True) if bundled else {}
     made = extras.files(modules, files)
-    publish(
-        folder, made | files, lambda path: extras.earlier([rule for rule, _ in wanted], path), bool(files)
-    )
+    check_files(made, folder)
+    publish(folder, made | files, partial(extras.earlier, [rule for rule, _ in wanted]), bundle=bool(files))
     return [folder / name for name in made]

@@ -3,14 +3,14 @@
 import keyword
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..compiler.cpu import header
-from ..compiler.cpu.library import build_library
-from ..compiler.targets import Target
+from ..compiler.cpu import header, linking
+from ..compiler.cpu.library import build_library, library_parts
+from ..compiler.targets import PORTS, Target
 from ..rules import Rule
 from ..runtime.abi.signature import parse_flag
 from ..runtime.errors import FileError, InvalidTypeError, InvalidValueError
@@ -39,7 +39,13 @@ _C_SYSTEM_NAMES = re.compile(
     # Those that compilers' and C libraries' own headers include.
     "|alloca|byteswap|cpuid|features|getopt|malloc|mm_malloc|omp|syscall|syslimits|arm_neon|[a-z0-9]*intrin"
 )
-_ARCHIVE_MARK = b"tvmopt_run_on_"
+# What every file of the C library's with this suffix holds, and a file of the user's would not.
+_MARKS = {
+    **dict.fromkeys([".h", ".c"], header.MARK.encode()),
+    **dict.fromkeys([".wasm", ".dll", ".lib"], b"_workspace_bytes"),
+    ".a": b"tvmopt_run_on_",
+    ".o": b"tvmopt_",
+}
 
 
 def _identifier(option: str, value: Any) -> str:
@@ -59,9 +65,10 @@ class Extras:
     c: bool | str = False  # the library's name, or True to name it after its rules
     openmp: bool = False
     wheel: str | None = None
+    source: bool = False  # whether the user's own compiler is to finish the build
 
     @classmethod
-    def parse(cls, c: Any, openmp: Any, wheel: Any) -> "Extras":
+    def parse(cls, c: Any, openmp: Any, wheel: Any, source: Any = False) -> "Extras":
         c = _identifier("C library", c) if isinstance(c, str) else parse_flag("c", c or False)
         if isinstance(c, str) and _C_SYSTEM_NAMES.fullmatch(c):
             raise InvalidValueError(
@@ -72,7 +79,7 @@ class Extras:
         wheel = None if wheel is None else _identifier("wheel", wheel)
         if wheel and (keyword.iskeyword(wheel) or wheel.lower() in _IMPORTED | sys.stdlib_module_names):
             raise InvalidValueError(f"the wheel name {wheel!r} is taken in Python; choose another")
-        return cls(c, bool(openmp), wheel)
+        return cls(c, bool(openmp), wheel, bool(parse_flag("emit_source", source)))
 
     def _library_name(self, rules: Sequence[Rule]) -> str:
         if isinstance(self.c, str):
@@ -81,6 +88,10 @@ class Extras:
         return "_".join(["tvmopt", *names]) if len(names) <= _RULES_IN_A_NAME else "tvmopt"
 
     def check(self, rules: Sequence[Rule], targets: Sequence[Target], folder: Path) -> None:
+        if self.source and (len(targets) > 1 or self.wheel):
+            raise InvalidValueError(
+                "--emit-source takes one CUDA target, or one other with --c, and no --wheel"
+            )
         for target in targets:
             if not target.platform.bundles and (self.wheel or not self.c):
                 remedy = "leave it out of a wheel's build" if self.wheel else "add --c, or c=True in Python"
@@ -98,38 +109,49 @@ class Extras:
                 raise InvalidValueError(f"the C library is for CPU targets, and {target.name} is not one")
         header.check_rules(rule.signature for rule in rules)
         name = self._library_name(rules)
-        marks = {f"{name}.h": header.MARK.encode()} | dict.fromkeys(_archives(name, targets), _ARCHIVE_MARK)
-        for file, mark in marks.items():
-            if (path := folder / file).exists() and not _holds(path, mark):
-                raise FileError(f"{path} is not a file that tvmopt wrote; choose another name or folder")
+        check_files([f"{name}.h", *(f"lib{stem}.a" for stem in _stems(name, targets))], folder)
 
     def files(self, modules: Modules, bundle: Mapping[str, bytes]) -> dict[str, bytes]:
-        made = {}
-        if self.c:
-            kernels = [kernel for kernel, _ in modules[0][1]]
-            name = self._library_name([kernel.rule for kernel in kernels])
-            prefix = self.c if isinstance(self.c, str) else "tvmopt"
-            made[f"{name}.h"] = header.header(kernels, name, prefix).encode()
-            archives = _archives(name, [target for target, _ in modules])
-            for archive, (target, scheduled) in zip(archives, modules, strict=True):
-                knobs = [(kernel, schedule.knobs) for kernel, schedule in scheduled]
-                made[archive] = build_library(knobs, target, prefix, self.openmp)
+        made = self._library(modules) if self.c else {}
         if self.wheel:
             made.update([build_wheel(self.wheel, bundle, [target.requires.arch for target, _ in modules])])
+        return made
+
+    def _library(self, modules: Modules) -> dict[str, bytes]:
+        kernels = [kernel for kernel, _ in modules[0][1]]
+        name = self._library_name([kernel.rule for kernel in kernels])
+        prefix = self.c if isinstance(self.c, str) else "tvmopt"
+        declarations = header.header(kernels, name, prefix)
+        made = {f"{name}.h": declarations.encode()}
+        for stem, (target, scheduled) in zip(_stems(name, [x for x, _ in modules]), modules, strict=True):
+            asked = [(kernel, schedule.knobs) for kernel, schedule in scheduled], target, prefix, self.openmp
+            if self.source:
+                made |= {f"{stem}-{part}": content for part, content in library_parts(*asked).items()}
+            else:
+                archive = made[f"lib{stem}.a"] = build_library(*asked)
+                made |= linking.link(archive, declarations, target, stem)
         return made
 
     def earlier(self, rules: Sequence[Rule], path: Path) -> bool:
         """Whether an earlier build made `path` under these names. It might not match the new header."""
         if self.wheel and path.match(earlier_wheels(self.wheel)):
             return True
-        named = self.c and re.fullmatch(rf"lib{self._library_name(rules)}(-.*)?\.a", path.name)
-        return bool(named) and _holds(path, _ARCHIVE_MARK)
+        name = self._library_name(rules)
+        forms = rf"lib{name}(-.*)?\.a|{name}-.*\.(c|tvm\.o)|{name}(-({'|'.join(PORTS)}))?\.(wasm|dll|lib)"
+        return bool(self.c and re.fullmatch(forms, path.name)) and _is_marked(path)
 
 
-def _archives(name: str, targets: Sequence[Target]) -> list[str]:
-    return [f"lib{name}-{target.name}.a" for target in targets] if len(targets) > 1 else [f"lib{name}.a"]
+def check_files(names: Iterable[str], folder: Path) -> None:
+    """Refuses to put the C library's files in place of the user's."""
+    for path in (folder / name for name in names):
+        if path.suffix in _MARKS and path.exists() and not _is_marked(path):
+            raise FileError(f"{path} is not a file that tvmopt wrote; choose another name or folder")
 
 
-def _holds(path: Path, mark: bytes) -> bool:
+def _stems(name: str, targets: Sequence[Target]) -> list[str]:
+    return [f"{name}-{target.name}" for target in targets] if len(targets) > 1 else [name]
+
+
+def _is_marked(path: Path) -> bool:
     with reported("read", path):
-        return path.is_file() and mark in path.read_bytes()
+        return path.is_file() and _MARKS[path.suffix] in path.read_bytes()

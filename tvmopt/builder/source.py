@@ -37,7 +37,7 @@ NVCC ?= $(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc)
 def emit_source(wanted: Sequence[tuple[Rule, Spec]], target: Target, folder: Path, logs: Path | None) -> Path:
     if target.backend != "cuda":
         raise InvalidValueError(
-            f"source is written for CUDA targets such as jetson-orin, not for {target.name}"
+            f"source is written for CUDA targets such as jetson-orin, and with --c for {target.name}"
         )
     check_destination(folder)
     kernels = [describe(rule, spec) for rule, spec in wanted]

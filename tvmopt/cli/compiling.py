@@ -164,7 +164,7 @@ def build(
         str | None, Option("--wheel", metavar="NAME", help="Add a wheel with the bundle and the runtime.")
     ] = None,
     emit_source: Annotated[
-        bool, Option("--emit-source", help="Write CUDA source and a Makefile, for the board's own nvcc.")
+        bool, Option("--emit-source", help="Leave compiling to your own nvcc or, with --c, C compiler.")
     ] = False,
     json: Json = False,
 ) -> None:
@@ -172,8 +172,6 @@ def build(
     machines = _targets(targets)
     if not tune and (trials or rpc is not None):
         raise InvalidValueError("--trials and --rpc are for tuning; add --tune")
-    if emit_source and (len(machines) > 1 or c or openmp or (c_name, wheel) != (None, None)):
-        raise InvalidValueError("--emit-source takes one CUDA target, and neither --c, --openmp nor --wheel")
     found = _rules(rules)
     signatures = [rule.signature for rule in found]
     selection = Selection.parse(signatures, dtypes, grad_dtypes, weights, state, rows, switches)
@@ -185,18 +183,13 @@ def build(
 
     chosen, added = (
         distinct(map(find, machines)),
-        Extras.parse(c if c_name is None else c_name, openmp, wheel),
+        Extras.parse(c if c_name is None else c_name, openmp, wheel, emit_source),
     )
     if tune:
         deployment.check(wanted, chosen, folder, added)
     tuned = _tuned(found, machines, selection, trials=trials, logs=logs, rpc=rpc) if tune else []
     with output.working("compiling"):
-        if emit_source:
-            from ..builder import source
-
-            files = sorted(source.emit_source(wanted, chosen[0], folder, logs).iterdir())
-        else:
-            files = deployment.build(wanted, chosen, folder, logs, added)
+        files = deployment.build(wanted, chosen, folder, logs, added)
     report = {
         "folder": str(folder),
         "targets": [target.name for target in chosen],
@@ -207,7 +200,7 @@ def build(
     if json:
         output.as_json(report)
     else:
-        _show_build(report, emit_source)
+        _show_build(report, emit_source and not added.c)
 
 
 def _show_build(report: dict[str, Any], as_source: bool) -> None:

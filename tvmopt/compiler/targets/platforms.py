@@ -14,6 +14,7 @@ class Platform:
     package: str = ""  # Debian's, which has that compiler
     bundles: bool = False  # whether tvmopt's runtime runs there; every platform gets the C library
     openmp: bool = False
+    linked: tuple[str, ...] = ()  # the suffixes of what the static library is also linked into
 
 
 def _linux(arch: str, triple: str, *flags: str, zig_cpu: str = "baseline") -> Platform:
@@ -63,3 +64,13 @@ ANDROID = Platform(
     ("--target=aarch64-linux-android24", "-fPIC"),
 )
 MACOS = Platform("macos", ("--target=aarch64-macos.11.0",), ("--target=arm64-apple-macos11",))
+WINDOWS = Platform(
+    "windows",
+    ("--target=x86_64-windows-gnu", "-mcpu=baseline"),
+    ("-march=x86-64", "-Wl,--no-insert-timestamp,--disable-auto-image-base"),  # the same DLL every time
+    "x86_64-w64-mingw32-gcc",
+    "gcc-mingw-w64-x86-64",
+    linked=(".dll", ".lib"),
+)
+_WASM = ("--target=wasm32-wasi", "-msimd128", "-mbulk-memory", "-fno-stack-protector")
+WASM = Platform("wasm32", _WASM, _WASM, linked=(".wasm",))

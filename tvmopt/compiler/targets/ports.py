@@ -27,7 +27,12 @@ def _musl(linux: Target) -> Target:
     return _ported(f"{linux.name}-musl", linux, platforms.with_musl(linux.platform), mtriple=triple)
 
 
+def _windows(linux: Target) -> Target:
+    return _ported(f"windows-{linux.name}", linux, platforms.WINDOWS, mtriple="x86_64-w64-windows-gnu")
+
+
 _ARM64 = PRESETS["aarch64"]
+_WASM = {**_LLVM, "mtriple": "wasm32-unknown-unknown", "mattr": ["+simd128"]}
 
 PORTS = {
     target.name: target
@@ -38,6 +43,8 @@ PORTS = {
         _cortex_m("cortex-m55", "thumbv8.1m.main", "auto", "cortex_m55+fp_armv8d16", lanes=4),
         _ported("android-arm64", _ARM64, platforms.ANDROID, mtriple="aarch64-unknown-linux-android24"),
         _ported("macos-arm64", _ARM64, platforms.MACOS, mtriple="arm64-apple-macosx11.0.0", mcpu="apple-m1"),
+        Target("wasm32", _WASM, Requirements("wasm32", ()), 4, False, platforms.WASM, knobs={"prefetch": 0}),
+        *(_windows(linux) for linux in PRESETS.values() if linux.requires.arch == "x86_64"),
         *map(_musl, PRESETS.values()),
     )
 }

@@ -66,9 +66,10 @@ class Toolchain:
             raise BuildError(f"{variable} names the C compiler {candidates[0][0]!r}, which was not found")
         package = "gcc" if native else platform.package
         apt = f"`apt install {package}` or " if package else ""
-        otherwise = "load a prebuilt bundle" if platform.bundles else f"name one in {variables[0]}"
+        own = f"name one in {variables[0]}, or use --emit-source"
+        otherwise = "or load a prebuilt bundle" if platform.bundles else own
         raise BuildError(
-            f"no C compiler for {target.name} was found; run {apt}`pip install 'tvmopt[zig]'`, or {otherwise}"
+            f"no C compiler for {target.name} was found; run {apt}`pip install 'tvmopt[zig]'`, {otherwise}"
         )
 
     def run(self, *arguments: str | Path) -> str:
@@ -101,9 +102,12 @@ class Toolchain:
         self.run(*_FLAGS, *flags, *inputs, "-o", path, *linking)
 
     def static_library(self, objects: Sequence[Path], path: Path) -> None:
+        self.tool("ar", "qcsD", path, *objects)  # D: no dates or owners
+
+    def tool(self, name: str, *arguments: str | Path) -> None:
+        """Runs one of the programs that come with the compiler."""
         zig = self.command[: len(_ZIG)] == _ZIG
-        archiver = [*_ZIG, "ar"] if zig else [self.run("-print-prog-name=ar").strip()]
-        run([*archiver, "qcsD", path, *objects])  # D: no dates or owners
+        run([*([*_ZIG, name] if zig else [self.run(f"-print-prog-name={name}").strip()]), *arguments])
 
 
 def _sealed(code: bytes, path: Path) -> bytes:

@@ -16,6 +16,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests import reference_recent
+
 
 def float64(array):
     if hasattr(array, "detach"):
@@ -297,8 +299,10 @@ DEFAULTS = {
     "nd4j.amsgrad": {"lr": 1e-3, **_BETAS},
     "caffe2.adadelta": {"lr": -0.01, "decay": 0.95, "epsilon": 1e-5},
 }
+FORMULAS = {name: globals()[name.replace(".", "_")] for name in DEFAULTS} | reference_recent.FORMULAS
+DEFAULTS |= reference_recent.DEFAULTS
 RULES = sorted(DEFAULTS)
-FORMULAS = {name: globals()[name.replace(".", "_")] for name in RULES}
+SUMMING = {"lamb", *reference_recent.SUMMING}  # over a tensor
 
 # Epsilons are large here, so that one on the wrong side of a root or a correction shows.
 _plain = {"lr": 0.03, "weight_decay": 0.07, "maximize": True}
@@ -349,6 +353,7 @@ CASES = {
     ],
     "nd4j.amsgrad": [{"lr": 0.03, **_betas}],
     "caffe2.adadelta": [{"lr": -0.3, "decay": 0.7, "epsilon": 0.02}],
+    **reference_recent.CASES,
 }
 
 
@@ -362,9 +367,14 @@ class Reference:
         self.state = {}
         self.steps = self.momentum_steps = 0
         self.mu_product = 1.0  # NAdam's
+        self.kept = {}
+        if rule in reference_recent.STARTS:
+            self.state = reference_recent.STARTS[rule](self.weight, self.hyper({}))
         self.add_states({})
 
     def add_states(self, overrides):
+        if self.rule in reference_recent.STARTS:
+            return
         # A dry run on one element finds the names.
         names = defaultdict(lambda: np.zeros(1))
         h = self.hyper(overrides, mu_product=0.5, first_momentum=True)
@@ -390,7 +400,8 @@ class Reference:
         self.momentum_steps += bool(getattr(h, "momentum", 0))
         if self.rule == "nadam":
             self.mu_product *= nadam_momentum(h, self.steps)
-        return self.hyper(overrides, mu_product=self.mu_product, first_momentum=self.momentum_steps == 1)
+        first = self.momentum_steps == 1
+        return self.hyper(overrides, mu_product=self.mu_product, first_momentum=first, kept=self.kept)
 
     def step(self, grad, **overrides):
         h = self.advance(overrides)

@@ -66,6 +66,7 @@ def test_an_own_rule_with_every_function_and_both_reductions(gpu, rng):
     def motley(w, g, s, h):
         energy = s.energy + rules.tensor_sum(g * g)
         curved = rules.tanh(g) + rules.exp(g) + rules.log(g) + g**1.7 + rules.floor(4 * g)
+        curved += rules.atan2(rules.sin(g), rules.cos(g))
         return curved + rules.row_mean(g) + 1000 / energy, {"energy": energy}
 
     weight, g = np.zeros((3, 300), np.float32), rng.integers(64, 128, (3, 300)) / 64
@@ -73,7 +74,7 @@ def test_an_own_rule_with_every_function_and_both_reductions(gpu, rng):
     for step in (1, 2):
         opt.step([g.astype(np.float32)])
         energy = 1 + step * (g * g).sum()
-        curved = np.tanh(g) + np.exp(g) + np.log(g) + g**1.7 + np.floor(4 * g)
+        curved = np.tanh(g) + np.exp(g) + np.log(g) + g**1.7 + np.floor(4 * g) + g
         expected -= curved + g.mean(axis=1, keepdims=True) + 1000 / energy
     assert state_of(opt)["energy"] == pytest.approx(energy, rel=1e-6)
     np.testing.assert_allclose(weight, expected, rtol=1e-6)

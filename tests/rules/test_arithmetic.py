@@ -51,7 +51,8 @@ def test_what_a_compiler_is_tempted_to_rewrite():
 
 
 def test_functions_and_powers_at_the_edges():
-    close = [lambda g, h, m, name=name: getattr(m, name)(g) for name in ("exp", "log", "tanh")]
+    close = [lambda g, h, m, name=name: getattr(m, name)(g) for name in ("exp", "log", "tanh", "sin", "cos")]
+    close += [lambda g, h, m, x=x: m.atan2(g, x) + m.atan2(x, g) * 2 for x in (1, -0.0)]
     close += [lambda g, h, m, p=p: g**p for p in (0, 1, 3, -2, 0.5, -0.5, 1.5)]
     close += [lambda g, h, m, p=p: p**g for p in (0, 1, -1, 2)]
     assert_each(close, rules, np, rtol=1e-6)

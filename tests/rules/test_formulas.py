@@ -43,7 +43,8 @@ def test_every_number_may_change_on_any_step(rule, rng):
     }
     for factor in [0.9, 0.5]:
         changes = {
-            key: tuple(factor * b for b in x) if key == "betas" else factor * x for key, x in numbers.items()
+            key: tuple(factor * b for b in x) if isinstance(x, tuple) else factor * x
+            for key, x in numbers.items()
         }
         checked.step(normal(rng, SHAPE), **changes)
         checked.step(normal(rng, SHAPE))  # the changes were for one step
@@ -71,7 +72,9 @@ def test_an_infinite_weight_stays_infinite_without_decay(rule):
 
 def torch_cases():
     names = ["sgd", "adam", "adamw", "amsgrad", "adamax", "nadam", "radam", "adagrad", "adadelta", "rmsprop"]
-    return [(rule, options) for rule in [*names, "sparse_adam"] for options in [{}, *CASES[rule]]]
+    return [
+        (rule, options) for rule in [*names, "sparse_adam", "asgd", "rprop"] for options in [{}, *CASES[rule]]
+    ]
 
 
 @pytest.mark.parametrize(("rule", "options"), torch_cases())

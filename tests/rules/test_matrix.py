@@ -6,7 +6,8 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, Checked, normal
-from tests.reference import CASES, RULES
+from tests.reference import CASES, RULES, SUMMING
+from tests.reference_recent import WITHOUT_ROWS
 
 ITERATIONS = ("dense", "strided", "sum", "sequential")
 
@@ -16,9 +17,8 @@ def check_combination(rule, data):
     dtype, mode = WEIGHT_FORMATS[data.draw(st.sampled_from(list(WEIGHT_FORMATS)), label="weights")]
     state = data.draw(st.sampled_from(STATE_FORMATS), label="state")
     grad_dtype = data.draw(st.sampled_from([dtype, np.float32]), label="gradient")
-    iteration = data.draw(
-        st.sampled_from(ITERATIONS[:3] if rule == "lamb" else ITERATIONS), label="iteration"
-    )
+    usable = 2 if rule in WITHOUT_ROWS else 3 if rule in SUMMING else 4
+    iteration = data.draw(st.sampled_from(ITERATIONS[:usable]), label="iteration")
     shape = data.draw(st.sampled_from([(9, 33), (40, 1), (7, 300), (6, 4, 64)]), label="shape")
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32), label="seed"))
 

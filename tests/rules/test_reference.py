@@ -10,11 +10,13 @@ from tests.rules.unfused import CLASSES, Unfused
 
 
 def assert_agree(ref, peer):
-    # torch keeps NAdam's running product in float32.
-    np.testing.assert_allclose(ref.weight, peer.weight, rtol=0, atol=1e-7 if ref.rule == "nadam" else 1e-12)
+    rounded = ref.rule in ("nadam", "asgd")  # torch keeps their scalars in float32
+    np.testing.assert_allclose(ref.weight, peer.weight, rtol=0, atol=1e-7 if rounded else 1e-12)
     assert ref.state.keys() == peer.state.keys()
     for name, array in ref.state.items():
-        np.testing.assert_allclose(array, peer.state[name], rtol=0, atol=1e-8, err_msg=name)
+        np.testing.assert_allclose(
+            array, peer.state[name], rtol=0, atol=1e-7 if name == "ax" else 1e-8, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("rule", CLASSES)
@@ -64,4 +66,5 @@ def test_cases_move_every_option(rule):
     assert moved == set(defaults)
     for case in reference.CASES[rule]:
         ref = reference.Reference(rule, np.ones((3, 2)), **case)
+        ref.step(np.full((3, 2), 0.4))  # ADOPT's first step moves nothing
         assert np.all(ref.step(np.full((3, 2), 0.3)) != 0)

@@ -14,6 +14,8 @@ CLASSES = {
     "adadelta": "Adadelta",
     "rmsprop": "RMSprop",
     "sparse_adam": "SparseAdam",
+    "asgd": "ASGD",
+    "rprop": "Rprop",
 }
 
 
@@ -49,4 +51,4 @@ class Unfused:
     @property
     def state(self):
         state = self.optimizer.state[self.param]
-        return {name: value.numpy() for name, value in state.items() if name not in ("step", "mu_product")}
+        return {name: value.numpy() for name, value in state.items() if value.ndim}

@@ -13,7 +13,9 @@ from tvmopt.compiler.front import tracing
 from tvmopt.rules import (
     Scalar,
     State,
+    atan2,
     clip,
+    cos,
     exp,
     log,
     maximum,
@@ -21,6 +23,7 @@ from tvmopt.rules import (
     row_mean,
     rule,
     sign,
+    sin,
     sqrt,
     tanh,
     tensor_sum,
@@ -130,6 +133,7 @@ def test_operations_agree_with_numpy_at_the_edges():
         lambda w, g: ~(g > 0): ~(g > 0),
         lambda w, g: tanh(g): np.tanh(g),
         lambda w, g: exp(g) + log(abs(g)) * abs(g) ** 0.3: np.exp(g) + np.log(abs(g)) * abs(g) ** 0.3,
+        lambda w, g: sin(g) + 3 * cos(g) + 9 * atan2(g, w): np.sin(g) + 3 * np.cos(g) + 9 * np.atan2(g, 1),
         lambda w, g: g // 41: g // 41,
     }
     np.testing.assert_allclose(values_of(*expected), list(expected.values()), rtol=1e-6)

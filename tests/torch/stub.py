@@ -48,7 +48,6 @@ TYPES = {
 TYPES_BY_DEFAULT = {
     bool: "bool",
     float: "_Number",
-    tuple: "tuple[_Number, _Number]",
     type(None): "_Number | None",
 }
 
@@ -58,7 +57,9 @@ def arguments(cls):
     for name, argument in list(inspect.signature(cls).parameters.items())[1:]:
         if argument.kind is argument.KEYWORD_ONLY and star:
             yield star.pop()
-        kind = TYPES.get(name) or TYPES_BY_DEFAULT[type(argument.default)]
+        kind = TYPES.get(name) or TYPES_BY_DEFAULT.get(type(argument.default))
+        if isinstance(argument.default, tuple):
+            kind = f"tuple[{', '.join(TYPES_BY_DEFAULT[type(part)] for part in argument.default)}]"
         yield f"{name}: {kind} = {argument.default!r}".replace("'", '"')
 
 

@@ -23,7 +23,7 @@ def test_the_stub_is_current():
 
 
 def test_every_rule_has_a_class_that_help_describes():
-    assert len(IN_TORCH) == 10
+    assert len(IN_TORCH) >= 12
     for name in tvmopt.list_rules():
         cls = optimizer_class(name)
         assert issubclass(cls, torch.optim.Optimizer)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compiler.front.kernel import describe
 from ..rules import Rule
 from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.signature import Signature, parse_flag, parse_number
@@ -79,6 +80,8 @@ class Variants:
                 self._switch_sets(rule.signature), formats, self.states, modes
             ):
                 spec = Spec(rule.name, on, *form, state, mode)
+                if mode == "rows" and not describe(rule, spec.dense).layout.takes_rows:
+                    continue
                 other, other_spec = wanted.setdefault(spec.name, (rule, spec))
                 if other is not rule or other_spec != spec:
                     raise InvalidValueError(
@@ -88,6 +91,8 @@ class Variants:
                     raise InvalidValueError(
                         f"these variants make more than {MOST_KERNELS} kernels, the limit for a bundle"
                     )
+        if self.rows and not any(spec.mode == "rows" for _, spec in wanted.values()):
+            describe(*next(iter(wanted.values()))).layout.check_takes_rows()
         return list(wanted.values())
 
     def _formats(self) -> list[tuple[str, str, str | None]]:

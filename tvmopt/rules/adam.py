@@ -1,5 +1,6 @@
 """The Adam family. Its members share their moments and differ in coefficients."""
 
+import math
 from collections.abc import Set
 
 from ..runtime.abi.signature import Hyper, Switch
@@ -15,12 +16,13 @@ from .common import (
     Update,
     belief,
     bias_ratio,
+    is_given,
     nonnegative,
     plus_decay,
     squares,
 )
 from .contract import Scalar, State, States
-from .ops import Expr, average, maximum, sqrt, tensor_sum, where
+from .ops import Expr, average, clip, exp, log, maximum, sign, sqrt, tensor_mean, tensor_sum, where
 from .registry import rule
 
 _HYPERS = {
@@ -163,6 +165,69 @@ def lamb(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     weight_norm, direction_norm = sqrt(tensor_sum(w * w)), sqrt(tensor_sum(direction * direction))
     trust = where(weight_norm == 0, 1, where(direction_norm == 0, 1, weight_norm / direction_norm))
     return h.lr * trust * direction, states
+
+
+@rule(hypers={**_HYPERS, "weight_decay": nonnegative(0.01), "maximize": FLAG}, states=_MOMENTS)
+def cautious_adamw(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
+    """AdamW that moves only where its mean agrees with the gradient, as timm's with caution=True."""
+    m, v, states = _moments(g, s, h)
+    agrees = m * sign(g) > 0
+    size = h.lr / maximum(tensor_mean(agrees), 1e-3)
+    return plus_decay(_corrected(size, m * agrees, v, h), h.lr * h.weight_decay, w), states
+
+
+_WARM_UP = Hyper(None, low=0, optional=True)
+
+
+@rule(
+    hypers={
+        "lr": nonnegative(1e-3),
+        "betas": Hyper((0.9, 0.999, 0.9999), low=0, below=1),
+        "alpha": nonnegative(2.0),
+        "beta3_warmup": _WARM_UP,
+        "alpha_warmup": _WARM_UP,
+        "eps": nonnegative(1e-8),
+        "weight_decay": nonnegative(0.0),
+        "maximize": FLAG,
+    },
+    # The slow mean moves by a ten-thousandth of the gradient in a step.
+    states={"exp_avg_fast": State(), "exp_avg_slow": State(min_bits=16), "exp_avg_sq": SQUARES},
+)
+def ademamix(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
+    """AdamW with a second, slow mean of the gradient, as its authors wrote it."""
+    beta1, beta2, beta3 = h.betas
+    alpha = where(h.step < h.alpha_warmup, h.step / h.alpha_warmup, 1) * h.alpha
+    done = h.step / h.beta3_warmup  # the half-life grows evenly
+    beta3 = where(done < 1, exp(1 / ((1 - done) / log(beta1) + done / log(beta3))), beta3)
+    fast, slow = average(s.exp_avg_fast, g, beta1), average(s.exp_avg_slow, g, beta3)
+    v = squares(s.exp_avg_sq, g, beta2)
+    amount = _corrected(h.lr, fast + alpha * (1 - beta1**h.step) * slow, v, h)
+    states = {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": v}
+    return plus_decay(amount, h.lr * h.weight_decay, w), states
+
+
+@rule(
+    hypers={
+        "lr": nonnegative(1e-3),
+        "betas": Hyper((0.9, 0.9999), low=0, below=1),
+        "eps": nonnegative(1e-6),
+        "clip_exp": Hyper(0.333, optional=True),
+        "weight_decay": nonnegative(0.0),
+        "decoupled": FLAG,
+        "maximize": FLAG,
+    },
+    states={"exp_avg": State(), "exp_avg_sq": State(nonnegative=True, min_bits=16)},
+    rows=False,  # a row that missed the first step would have no second moment
+)
+def adopt(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
+    """ADOPT, which divides by the last step's second moment before it averages, as in timm."""
+    first = h.step == 1  # it only sets the second moment
+    g = plus_decay(g, where(h.decoupled, 0, h.weight_decay), w)
+    limit = where(is_given(h.clip_exp), (h.step - 1) ** h.clip_exp, math.inf)
+    scaled = clip(g / maximum(sqrt(s.exp_avg_sq), where(first, math.inf, h.eps)), -limit, limit)
+    m, v = average(s.exp_avg, scaled, h.betas[0]), squares(s.exp_avg_sq, g, where(first, 0, h.betas[1]))
+    decay = where(h.decoupled & ~first, h.lr * h.weight_decay, 0)
+    return plus_decay(h.lr * m, decay, w), {"exp_avg": m, "exp_avg_sq": v}
 
 
 @rule(

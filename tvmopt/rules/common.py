@@ -29,6 +29,11 @@ def nonnegative(default: float) -> Hyper:
 DECAY = {"weight_decay": nonnegative(0.0), "maximize": FLAG}
 
 
+def is_given(optional: Expr) -> Expr:
+    """A rule sees None as NaN."""
+    return optional.equal(optional)
+
+
 def plus_decay(x: Expr, rate: Expr, w: Expr) -> Expr:
     """x + rate * w, except that no decay leaves x alone even where the weight is infinite."""
     return where(rate == 0, x, rate * w + x)

@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from ..runtime.abi.options import OPTIONS
-from ..runtime.abi.signature import Hyper, Signature, Switch, parse_flag, parse_number
+from ..runtime.abi.signature import Hyper, Rank, Signature, Switch, parse_flag, parse_number
 from ..runtime.abi.spec import LOW, MASTER
 from ..runtime.errors import Error, InvalidValueError, RuleError
 
@@ -41,6 +41,7 @@ class State:
     `initial` is a number or the name of a hyperparameter. `nonnegative` gives 8-bit formats the sign bit
     for range. A running `maximum` rounds to nearest, since it would collect the noise of stochastic
     rounding. `min_bits` keeps it wider than `state=` asks. `plain_half` stores float16 as a plain cast.
+    A `wide_range` state would underflow float16, and gets bfloat16 in its place.
     """
 
     initial: float | str = 0.0
@@ -50,6 +51,7 @@ class State:
     min_bits: int = 8
     per_row: bool = False
     plain_half: bool = False
+    wide_range: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Rule:
     signature: Signature
     function: Callable[..., Any]
     declared: States | Callable[[Set[str]], States]
+    rows: bool = True  # whether it has a meaning for row gradients
 
     @property
     def name(self) -> str:
@@ -134,6 +137,8 @@ def declare(
     states: States | Callable[[Set[str]], States],
     aliases: tuple[str, ...],
     duplicates: str,
+    rows: bool,
+    keepdims: bool,
 ) -> Rule:
     for word in (name, *aliases):
         if not re.fullmatch(r"[a-z][a-z0-9_.]{0,63}", word):
@@ -151,14 +156,18 @@ def declare(
         raise RuleError(
             f"rule {name}: its hyperparameters hold {count:,} numbers, past the limit of {_MOST_NUMBERS:,}"
         )
-    options = {key: _option(name, key, value) for key, value in hypers.items()}
+    ranks = {key: value.at_least for key, value in hypers.items() if isinstance(value, Rank)}
+    for key, least in ranks.items():
+        if type(least) is not int or least < 1:
+            raise RuleError(f"rule {name}: {key} is Rank({least!r}), expected a whole number from 1")
+    options = {key: _option(name, key, value) for key, value in hypers.items() if key not in ranks}
     summary = (inspect.getdoc(function) or "").partition("\n")[0][:_LONGEST_SUMMARY]
-    signature = Signature(name, summary, options, aliases, duplicates)
+    signature = Signature(name, summary, options, aliases, duplicates, ranks, keepdims)
     for key, switch in signature.switches.items():
         for other in (*switch.needs, *switch.excludes):
             if not isinstance(other, str) or other not in signature.hypers:
                 raise RuleError(f"rule {name}: switch {key!r} names {other!r}, which is not a hyperparameter")
-    declared = Rule(signature, function, states)
+    declared = Rule(signature, function, states, rows)
     declared.states(set(signature.structural))
     return declared
 

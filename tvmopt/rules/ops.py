@@ -44,7 +44,7 @@ def _both_ways(function: Callable[..., Expr]) -> tuple[Callable[..., Any], Calla
 class Symbol:
     """A value that is only known at run time.
 
-    `key` is a constant's value, an input's node, a cast's dtype or a TVM expression.
+    `key` is a constant's value, an input's node, a tensor's property, a cast's dtype or a TVM expression.
     A `truth` is always 0 or 1, as a NumPy bool is.
     """
 
@@ -180,6 +180,18 @@ def tanh(x: Expr) -> Expr:
     return call("tanh", x)
 
 
+def sin(x: Expr) -> Expr:
+    return call("sin", x)
+
+
+def cos(x: Expr) -> Expr:
+    return call("cos", x)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    return call("atan2", y, x)
+
+
 def floor(x: Expr) -> Expr:
     return call("floor", x)
 
@@ -219,11 +231,28 @@ def tensor_sum(x: Expr) -> Expr:
     return call("tensor_sum", x)
 
 
+def tensor_mean(x: Expr) -> Expr:
+    return tensor_sum(x) / Symbol("tensor", key="count")
+
+
 def row_mean(x: Expr) -> Expr:
-    """The mean over each row, which is all that shares an index on the first axis."""
+    """The mean over each row, which is all that shares an index on the first axis.
+
+    In a rule on matrices it is the mean along the last axis.
+    """
     return call("row_mean", x)
+
+
+def matrix_shape() -> tuple[Expr, Expr]:
+    """The sizes of the last two axes. It makes the rule one on matrices, where a vector is one column."""
+    return Symbol("tensor", key="height"), Symbol("tensor", key="width")
 
 
 def bounded(amount: Expr, limit: Expr) -> Expr:
     """Return this as the amount to keep the new weight within plus and minus `limit`."""
     return call("bounded", amount, limit)
+
+
+def assigned(weight: Expr) -> Expr:
+    """Return this as the amount to make `weight` the new weight, with no rounding from the old one."""
+    return call("assigned", weight)

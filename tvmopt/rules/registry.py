@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Never
 
+from ..runtime.abi.signature import parse_flag
 from ..runtime.abi.spec import DUPLICATES, choice
 from ..runtime.errors import Error, InvalidTypeError, InvalidValueError, RuleError, unknown
 from ..runtime.files import parse_path, reported
@@ -33,11 +34,14 @@ def rule(
     name: str | None = None,
     aliases: str | Sequence[str] = (),
     duplicates: str = "sum",
+    rows: bool = True,
+    keepdims: bool = False,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Declare and register `function(w, g, s, h)`, which returns the amount to subtract and the new states.
 
-    `hypers` maps names to a `Hyper`, a `Switch` or a plain default. `states` maps names to a `State` or a
-    `Scalar`; it may be a function of the set of switches that are on.
+    `hypers` maps names to a `Hyper`, a `Switch`, a `Rank` or a plain default. `states` maps names to a
+    `State` or a `Scalar`; it may be a function of the set of switches that are on. `rows=False` refuses row
+    gradients. With `keepdims`, a state for each row or column has the weight's rank.
     """
     if misplaced:
         raise RuleError("write @rule() or @rule(hypers=..., states=...), with brackets and keywords")
@@ -46,7 +50,8 @@ def rule(
         words = (name or getattr(function, "__name__", ""), *as_names("aliases", aliases))
         own_name, *others = (str(word).lower() for word in words)
         policy = choice("duplicates", duplicates, DUPLICATES)
-        made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy)
+        flags = parse_flag("rows", rows), parse_flag("keepdims", keepdims)
+        made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy, *flags)
         for word in (own_name, *others):
             if not made.built_in and word in RESERVED:
                 raise RuleError(f"rule name {word!r} belongs to a built-in rule; choose another")

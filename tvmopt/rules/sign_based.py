@@ -1,8 +1,9 @@
-"""Rules that move every element by the same distance."""
+"""Rules that take only a sign from the gradient."""
 
 from ..runtime.abi.signature import Hyper
-from .common import DECAY, FINE_MEAN, Inputs, Update, nonnegative, plus_decay
-from .ops import Expr, average, sign
+from .common import DECAY, FINE_MEAN, FLAG, Inputs, Update, nonnegative, plus_decay
+from .contract import State
+from .ops import Expr, average, clip, sign, where
 from .registry import rule
 
 
@@ -24,3 +25,24 @@ def signum(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """The sign of the gradient's moving average, with decoupled weight decay."""
     m = average(s.momentum_buffer, g, h.momentum)
     return plus_decay(h.lr * sign(m), h.lr * h.weight_decay, w), {"momentum_buffer": m}
+
+
+@rule(
+    hypers={
+        "lr": nonnegative(0.01),
+        "etas": Hyper((0.5, 1.2), above=0),
+        "step_sizes": Hyper((1e-6, 50.0)),
+        "maximize": FLAG,
+    },
+    states={
+        "prev": State(min_bits=16, wide_range=True),
+        "step_size": State("lr", nonnegative=True, min_bits=16, wide_range=True),
+    },
+)
+def rprop(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
+    """A step size for each element, which grows while its gradient keeps its sign, as in torch."""
+    agreement = sign(g) * s.prev  # the product of two small gradients would underflow
+    factor = where(agreement > 0, h.etas[1], where(agreement < 0, h.etas[0], 1))
+    size = clip(factor * s.step_size, *h.step_sizes)
+    kept = where(agreement < 0, 0, g)
+    return sign(kept) * size, {"prev": kept, "step_size": size}

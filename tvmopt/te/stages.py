@@ -46,6 +46,7 @@ class Stages:
     ) -> None:
         self._inputs, self._states = inputs, states
         self._shape = list(inputs["weight"].shape)
+        self._row_axes = max(1, len(self._shape) - 1)
         self._dtype = "float64" if str(inputs["weight"].dtype) == "float64" else "float32"
         self._made: dict[tuple[Node, str], Tensor] = {}
         self._names: Counter[str] = Counter()
@@ -103,6 +104,10 @@ class Stages:
                 return expressions.constant(cast(float, node.key), dtype)
             case "scale":
                 return expressions.constant(1, dtype)
+            case "count" | "height" | "width":
+                sizes, rows = [*map(int, self._shape)], self._row_axes
+                parts = {"count": sizes, "height": sizes[:rows][-1:], "width": sizes[rows:]}[node.op]
+                return expressions.constant(math.prod(parts), dtype)
             case "first":
                 step = _at(self._inputs["step"], node.axes, index)
                 return expressions.as_number(tirx.EQ(step, expressions.constant(1, "float64")), dtype)

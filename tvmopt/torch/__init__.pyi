@@ -157,6 +157,58 @@ class AdamW(Optimizer):
         bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
+class AdEMAMix(Optimizer):
+    """AdamW with a second, slow mean of the gradient, as its authors wrote it.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        betas: 3 numbers >= 0 and < 1
+        alpha: a number >= 0
+        beta3_warmup: a number >= 0 or None
+        alpha_warmup: a number >= 0 or None
+        eps: a number >= 0
+        weight_decay: a number >= 0
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001,
+        betas: tuple[_Number, _Number, _Number] = (0.9, 0.999, 0.9999), alpha: _Number = 2.0,
+        beta3_warmup: _Number | None = None, alpha_warmup: _Number | None = None, eps: _Number = 1e-08,
+        weight_decay: _Number = 0.0, maximize: bool = False, *, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
+class ADOPT(Optimizer):
+    """ADOPT, which divides by the last step's second moment before it averages, as in timm.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        betas: 2 numbers >= 0 and < 1
+        eps: a number >= 0
+        clip_exp: a number or None
+        weight_decay: a number >= 0
+        decoupled: True or False
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.9999),
+        eps: _Number = 1e-06, clip_exp: _Number = 0.333, weight_decay: _Number = 0.0,
+        decoupled: bool = False, maximize: bool = False, *, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
 class AMSGrad(Optimizer):
     """Adam with the running maximum of its second moment, as torch's amsgrad=True.
 
@@ -181,6 +233,29 @@ class AMSGrad(Optimizer):
         bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
+class ASGD(Optimizer):
+    """SGD that keeps the average of its weights in `ax`, as in torch.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        lambd: a number
+        alpha: a number
+        t0: a number
+        weight_decay: a number >= 0
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.01, lambd: _Number = 0.0001, alpha: _Number = 0.75,
+        t0: _Number = 1000000.0, weight_decay: _Number = 0.0, foreach: bool | None = None,
+        maximize: bool = False, differentiable: bool = False, capturable: bool = False, *,
+        fused: bool | None = None, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
 class Caffe2Adadelta(Optimizer):
     """Caffe2's Adadelta and SparseAdadelta. The step is added, so a negative lr descends.
 
@@ -200,6 +275,55 @@ class Caffe2Adadelta(Optimizer):
         seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
+class CautiousAdamW(Optimizer):
+    """AdamW that moves only where its mean agrees with the gradient, as timm's with caution=True.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        betas: 2 numbers >= 0 and < 1
+        eps: a number >= 0
+        weight_decay: a number >= 0
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.999),
+        eps: _Number = 1e-08, weight_decay: _Number = 0.01, maximize: bool = False, *,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
+class FTRL(Optimizer):
+    """FTRL-Proximal, whose L1 term makes weights exactly zero, as in Keras.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number > 0
+        learning_rate_power: a number <= 0
+        initial_accumulator_value: a number >= 0
+        l1_regularization_strength: a number >= 0
+        l2_regularization_strength: a number >= 0
+        l2_shrinkage_regularization_strength: a number >= 0
+        beta: a number >= 0
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001, learning_rate_power: _Number = -0.5,
+        initial_accumulator_value: _Number = 0.1, l1_regularization_strength: _Number = 0.0,
+        l2_regularization_strength: _Number = 0.0, l2_shrinkage_regularization_strength: _Number = 0.0,
+        beta: _Number = 0.0, maximize: bool = False, *, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
 class LAMB(Optimizer):
     """Adam scaled by each tensor's trust ratio, as in optax.
 
@@ -217,6 +341,34 @@ class LAMB(Optimizer):
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: _Number = 1e-06, weight_decay: _Number = 0.0, maximize: bool = False, *,
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+    ) -> None: ...
+
+class LARS(Optimizer):
+    """SGD scaled by each tensor's trust ratio where it has weight decay, as in timm.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        momentum: a number >= 0
+        dampening: a number
+        weight_decay: a number >= 0
+        nesterov: True or False
+        trust_coeff: a number >= 0
+        eps: a number >= 0
+        trust_clip: True or False
+        always_adapt: True or False
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 1.0, momentum: _Number = 0.0, dampening: _Number = 0.0,
+        weight_decay: _Number = 0.0, nesterov: bool = False, trust_coeff: _Number = 0.001,
+        eps: _Number = 1e-08, trust_clip: bool = False, always_adapt: bool = False, maximize: bool = False,
+        *, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
         seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
@@ -553,6 +705,27 @@ class RowwiseAdagrad(Optimizer):
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
         shard_group: _Group = None
+    ) -> None: ...
+
+class Rprop(Optimizer):
+    """A step size for each element, which grows while its gradient keeps its sign, as in torch.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        etas: 2 numbers > 0
+        step_sizes: 2 numbers
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.01, etas: tuple[_Number, _Number] = (0.5, 1.2),
+        step_sizes: tuple[_Number, _Number] = (1e-06, 50.0), *, maximize: bool = False,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
     ) -> None: ...
 
 class SGD(Optimizer):

@@ -20,7 +20,7 @@ _SPELLINGS = {
     word.lower(): word
     for word in (
         *("SGD", "AdamW", "AMSGrad", "NAdam", "RAdam", "RMSprop", "AdaBelief", "LAMB"),
-        *("MXNet", "ND4J"),
+        *("AdEMAMix", "ADOPT", "ASGD", "FTRL", "LARS", "MXNet", "ND4J"),
     )
 }
 _Argument = inspect.Parameter

@@ -162,7 +162,7 @@ class Member:
         if self.sharding:
             shape = parameter.slot_shape("block", parameter.by_row)
             value = self.sharding.local_scales(value, shape, parameter.label)
-        if getattr(value, "ndim", 0) > 2:
+        if getattr(value, "ndim", 0) > max(2, parameter.by_row + 1):
             raise resharding_error(parameter.label)
         return value
 

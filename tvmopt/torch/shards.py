@@ -73,6 +73,8 @@ class Sharding:
         rule = layout.spec.rule
         if layout.sums and self.cuts:
             raise InvalidValueError(f"{rule} sums over whole tensors, but {label} is sharded")
+        if layout.matrices and self.cuts:
+            raise InvalidValueError(f"{rule} works on whole matrices, but {label} is sharded")
         if layout.by_row and any(self.cuts.values()):
             raise InvalidValueError(f"{rule} works on whole rows, but the rows of {label} are sharded")
 
@@ -99,7 +101,7 @@ class Sharding:
         ]
         return list(zlib.crc32(repr((cuts, self.index)).encode()).to_bytes(4, "little"))
 
-    def spread_scales(self, scales: torch.Tensor, by_row: bool) -> torch.Tensor:
+    def spread_scales(self, scales: torch.Tensor, by_row: int) -> torch.Tensor:
         """8-bit scales as a DTensor with a line for each shard: its tag, its scales and padding.
 
         torch.distributed.checkpoint would keep only one rank's copy of a plain tensor.

@@ -33,9 +33,9 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 uint64_t exchange_in_warp(uint64_t bits, int distance);
 void __syncwarp();
 #define UNARY(name) float name##f(float); double name(double);
-UNARY(sqrt) UNARY(fabs) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(floor)
-float powf(float, float), fmaf(float, float, float);
-double pow(double, double), fma(double, double, double);
+UNARY(sqrt) UNARY(fabs) UNARY(exp) UNARY(log) UNARY(tanh) UNARY(sin) UNARY(cos) UNARY(floor)
+float powf(float, float), atan2f(float, float), fmaf(float, float, float);
+double pow(double, double), atan2(double, double), fma(double, double, double);
 }
 
 template <class T> T max(T a, T b) { return a > b || b != b ? a : b; }

@@ -144,6 +144,10 @@ class Trace:
         return [node for node in self.nodes if node.op == "row_mean"]
 
     @cached_property
+    def operations(self) -> set[str]:
+        return {node.op for node in self.nodes}
+
+    @cached_property
     def coefficients(self) -> list[Node]:
         """The values that are computed once for each tensor, in float64, and read by the element stage."""
         users = [node for node in self.nodes if not node.per_tensor or node.op == "tensor_sum"]

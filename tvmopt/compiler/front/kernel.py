@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ...rules import Rule, Scalar, State
 from ...rules.contract import Widened
-from ...runtime.abi.formats import FORMATS, MINIFLOAT
+from ...runtime.abi.formats import FORMATS, HALF, MINIFLOAT
 from ...runtime.abi.job import Clock
 from ...runtime.abi.passes import passes_for
 from ...runtime.abi.spec import HIDDEN, Layout, Spec, StoredState
@@ -66,7 +66,7 @@ def describe(rule: Rule, spec: Spec) -> Kernel:
 def _laid_out(rule: Rule, spec: Spec, traced: Trace, arrays: dict[str, State]) -> Kernel:
     switches = set(spec.switches)
     declared = rule.states(switches)
-    always = rule.states(switches & set(rule.signature.switches))
+    always = rule.states(switches - set(rule.signature.hypers))
     stored = tuple(
         StoredState(
             name, _format(state, spec), state.nonnegative, state.per_row, state.initial, name not in always
@@ -76,9 +76,14 @@ def _laid_out(rule: Rule, spec: Spec, traced: Trace, arrays: dict[str, State]) -
     scalars = tuple(
         (name, float(state.initial)) for name, state in declared.items() if isinstance(state, Scalar)
     )
-    by_row = bool(traced.means) or any(state.per_row for state in stored)
+    matrices = not traced.operations.isdisjoint(("height", "width"))
+    by_row = matrices or bool(traced.means) or any(state.per_row for state in stored)
     passes = passes_for(max((node.stage for node in traced.sums), default=0))
-    unsized = Kernel(rule, traced, arrays, Layout(spec, stored, scalars, len(traced.sums), by_row, 0, passes))
+    takes_rows = rule.rows and not matrices
+    layout = Layout(spec, stored, scalars, len(traced.sums), by_row, 0, passes, matrices, takes_rows)
+    if spec.mode == "rows":
+        layout.check_takes_rows()
+    unsized = Kernel(rule, traced, arrays, layout)
     words = unsized.coefficient_column + len(traced.coefficients)
     return replace(unsized, layout=replace(unsized.layout, words=words))
 
@@ -87,4 +92,5 @@ def _format(state: State, spec: Spec) -> str:
     least = 32 if state.per_row else state.min_bits
     if spec.state == "float32" or least == 32:
         return spec.compute_dtype
-    return spec.state if FORMATS[spec.state].bits >= least else "bfloat16"
+    fits = FORMATS[spec.state].bits >= least and not (state.wide_range and spec.state == HALF.name)
+    return spec.state if fits else "bfloat16"

@@ -17,7 +17,7 @@ from ...runtime.process.locks import new_lock
 _NODES = {name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "LT", "LE", "EQ", "NE")}
 _NODES |= {"And": "and", "Or": "or", "BitwiseAnd": "and", "BitwiseOr": "or"}
 _MIRRORED = {"GT": "lt", "GE": "le"}
-_CALLS = {name: name for name in ("sqrt", "exp", "log", "tanh", "floor", "pow")}
+_CALLS = {name: name for name in ("sqrt", "exp", "log", "tanh", "sin", "cos", "atan2", "floor", "pow")}
 _CALLS |= {"fabs": "abs", "if_then_else": "select"}
 _NOT_OPERATORS = ("__init__", "__hash__", "__tvm_ffi_object__")
 _OPERATORS = [

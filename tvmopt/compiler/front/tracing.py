@@ -93,6 +93,8 @@ class _Recording(ExitStack):
                 return symbol.key
             case "constant":
                 return self.graph.constant(symbol.key)
+            case "tensor":
+                return self.graph.leaf(symbol.key, Axes.TENSORS)
             case "tvm":
                 return (yield self._tvm().read(symbol.key))
             case "cast":
@@ -128,7 +130,7 @@ def _cause(error: Exception) -> str:
 
 def _run(rule: Rule, switches: Set[str], declared: States, recording: _Recording) -> Trace:
     graph, signature = recording.graph, rule.signature
-    hypers: dict[str, Any] = {name: name in switches for name in signature.switches}
+    hypers: dict[str, Any] = {name: name in switches for name in (*signature.switches, *signature.ranks)}
     for name, hyper in signature.hypers.items():
         parts = tuple(
             recording.leaf(
@@ -192,6 +194,8 @@ def _expression(what: str, value: Any) -> Any:
 
 def _applied(graph: Graph, weight: Node, amount: Node) -> tuple[Node, Node]:
     """The amount and the new weight. A bound applies to the weight itself, so that it is met exactly."""
+    if amount.op == "assigned":
+        return graph.apply("sub", weight, *amount.args), amount.args[0]
     if amount.op != "bounded":
         return amount, graph.apply("sub", weight, amount)
     amount, limit = amount.args
@@ -202,8 +206,8 @@ def _applied(graph: Graph, weight: Node, amount: Node) -> tuple[Node, Node]:
 
 
 def _check_axes(found: Trace, declared: States) -> None:
-    if any(node.op == "bounded" for node in found.nodes):
-        raise RuleError("bounded() may only wrap the whole amount that the rule returns")
+    for name in found.operations & {"assigned", "bounded"}:
+        raise RuleError(f"{name}() may only wrap the whole amount that the rule returns")
     if len(found.sums) + len(found.means) > MOST_REDUCTIONS:
         raise RuleError(f"it has more sums and means than the limit of {MOST_REDUCTIONS}")
     for name, node in found.scalars.items():

@@ -256,7 +256,7 @@ class Code:
         return self.bind(tirx.Shuffle(both, list(range(lanes))), "uint32", lanes)
 
     def math(self, name: str, *operands: Operand) -> Value:
-        """One of sqrt, fabs, exp, log, tanh, pow, or fmuladd, which is fused wherever the target can."""
+        """A function by LLVM's name, such as sqrt or fmuladd, which is fused wherever the target can."""
         values = self.matched(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
         call = tirx.call_llvm_pure_intrin(

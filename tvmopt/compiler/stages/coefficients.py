@@ -10,6 +10,8 @@ from ..front.kernel import Kernel
 from ..ir.emit import Array, Cell, Code, Value
 from ..ir.evaluate import Evaluation
 
+_SIZES = ("count", "height", "width")
+
 
 class Job:
     """One row of the job table, as int64 `words` and as float64 `numbers`."""
@@ -36,6 +38,13 @@ class Job:
             return stored.differs(0.0)
         value = stored.to(self.kernel.spec.compute_dtype)
         return value.is_number().select(value, math.nan)  # a tidy one: see Lowering.tidy_nans
+
+    def size(self, name: str) -> Value:
+        """The "count" of elements, or the "height" or "width" of a matrix."""
+        count, width, height = map(self.words.load, (Column.COUNT, Column.WIDTH, Column.HEIGHT))
+        if name == "height":
+            return height.equals(0).select((count // width).at_least(1), height)
+        return count if name == "count" else width
 
     def lines_per_segment(self) -> Value:
         return (self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)).at_least(1)
@@ -111,6 +120,8 @@ def _copy_or_compute(job: Job, previous: Job) -> None:
     kernel, same = job.kernel, previous.active()
     for column in range(kernel.layout.hyper_column, kernel.coefficient_column):
         same = same & job.words.load(column).equals(previous.words.load(column))
+    for name in (name for name in _SIZES if name in kernel.trace.operations):
+        same = same & job.size(name).equals(previous.size(name))
     with job.code.when(same):
         for column in range(kernel.coefficient_column, kernel.layout.words):
             job.words.store(column, previous.words.load(column))
@@ -144,6 +155,8 @@ def _compute(job: Job, stage: int, sums: Sequence[Value]) -> None:
                 return unstarted.select(one, numbers.load(kernel.past_column + Clock.FRESH))
             case "scale", _:
                 return numbers.load(Column.SCALE)
+            case size, _ if size in _SIZES:
+                return job.size(size).to("float64")
             case "tensor_sum", _:
                 return sums[kernel.trace.sums.index(node)]
         return None

@@ -25,6 +25,7 @@ class Column:
     NEXT = 12  # position -> next position that names the same row, or -1
     SEQUENTIAL = 13  # whether each position is an update of its own
     PACKED = 14  # whether WEIGHT holds just the listed rows, line after line
+    HEIGHT = ROWS  # a rule on matrices lists none, and has the lines of one matrix here, or 0 for all lines
     # Written by the pass "prepare":
     ACTIVE = 15
     KEY = 16

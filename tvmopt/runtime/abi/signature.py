@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -89,6 +89,13 @@ class Switch:
     excludes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Rank:
+    """A switch that is on for the tensors with at least this many dimensions. Nobody passes it."""
+
+    at_least: int
+
+
 def parse_flag(name: str, value: Any) -> bool:
     if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
         return bool(value)
@@ -121,6 +128,8 @@ class Signature:
     options: Mapping[str, Hyper | Switch]  # in the order of torch's positional arguments
     aliases: tuple[str, ...] = ()
     duplicates: str = "sum"
+    ranks: Mapping[str, int] = field(default_factory=dict)  # see Rank
+    keepdims: bool = False  # whether a state for each row or column has the weight's rank
 
     @cached_property
     def hypers(self) -> dict[str, Hyper]:
@@ -132,8 +141,13 @@ class Signature:
 
     @cached_property
     def structural(self) -> list[str]:
-        """Every option that selects a kernel."""
-        return [name for name in self.options if name in self.switches or self.hypers[name].switch]
+        """Everything that selects a kernel."""
+        chosen = [name for name in self.options if name in self.switches or self.hypers[name].switch]
+        return [*chosen, *self.ranks]
+
+    def ranked(self, rank: int) -> frozenset[str]:
+        """The switches that a tensor of this rank turns on."""
+        return frozenset(name for name, least in self.ranks.items() if rank >= least)
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -154,7 +168,7 @@ class Signature:
             for name, option in self.options.items()
         ]
         return {
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)},
+            **{each.name: getattr(self, each.name) for each in dataclasses.fields(self)},
             "options": options,
         }
 

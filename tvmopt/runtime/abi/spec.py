@@ -97,10 +97,15 @@ class StoredState:
     per_row: bool
     initial: float | str  # a number, or the hyperparameter that gives it
     optional: bool  # whether a hyperparameter, such as momentum, can turn it off between steps
+    per_column: bool = False
 
     @property
     def form(self) -> Format:
         return FORMATS[self.format]
+
+    @property
+    def per(self) -> str:
+        return "row" if self.per_row else "column" if self.per_column else "element"
 
     @property
     def scale(self) -> str:
@@ -108,13 +113,15 @@ class StoredState:
 
     @property
     def slots(self) -> list["Slot"]:
-        items = Slot(self.name, self.form.dtype, "row" if self.per_row else "element")
+        items = Slot(self.name, self.form.dtype, self.per)
         return [items, Slot(self.scale, "uint8", "block")] if self.form.blocked else [items]
 
 
 @dataclass(frozen=True)
 class Slot:
-    """An array that an optimizer keeps for a parameter, with one item per "element", "block" or "row"."""
+    """An array that an optimizer keeps for a parameter, with one item per "element", "block", "row" or
+    "column".
+    """
 
     name: str
     dtype: str
@@ -132,6 +139,18 @@ class Layout:
     by_row: bool  # whether the rule works on whole rows
     words: int  # in a job
     passes: tuple[Pass, ...]
+    matrices: bool = False  # whether its rows are those of matrices in the last two axes, stacked
+    takes_rows: bool = True  # as gradients
+
+    def check_takes_rows(self) -> None:
+        if not self.takes_rows:
+            raise InvalidValueError(
+                f"{self.spec.rule} has no meaning for row gradients, since it must see every row at each step"
+            )
+
+    def row_axes(self, rank: int) -> int:
+        """How many leading axes number a tensor's rows: none if the rule has no use for rows."""
+        return max(1, rank - 1) if self.matrices else int(self.by_row)
 
     @cached_property
     def slots(self) -> list[Slot]:

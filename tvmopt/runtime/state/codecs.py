@@ -15,16 +15,17 @@ from ..arrays.views import numpy_dtype
 _TINY = np.finfo(np.float32).tiny
 
 
-def scale_shape(shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:
-    """The shape of an 8-bit state's scales. Its rank records whether blocks restart at each row."""
+def scale_shape(shape: tuple[int, ...], by_row: int) -> tuple[int, ...]:
+    """The shape of an 8-bit state's scales. Its rank records the leading axes along which blocks restart."""
     if by_row:
-        return (*(shape[:1] or (1,)), -(-math.prod(shape[1:]) // BLOCK))
+        return (*(shape[:by_row] or (1,)), -(-math.prod(shape[by_row:]) // BLOCK))
     return (-(-math.prod(shape) // BLOCK),)
 
 
-def _blocks(array: np.ndarray, by_row: bool) -> np.ndarray:
+def _blocks(array: np.ndarray, by_row: int) -> np.ndarray:
     """The elements as (lines, blocks, BLOCK), padded with zeros."""
-    lines, count = (1, *scale_shape(array.shape, by_row))[-2:]
+    *leading, count = scale_shape(array.shape, by_row)
+    lines = math.prod(leading)
     width = array.size // max(lines, 1)
     return np.pad(array.reshape(lines, width), ((0, 0), (0, count * BLOCK - width))).reshape(
         lines, count, BLOCK
@@ -42,16 +43,16 @@ def decode(state: StoredState, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     if stored.dtype != np.uint8:
         return stored if stored.dtype == np.float64 else stored.astype(np.float32)
     top, scales = MINIFLOAT.top_code(state.nonnegative), arrays[state.scale]
-    blocks = _blocks(stored, scales.ndim == 2).astype(np.uint32)
+    blocks = _blocks(stored, scales.ndim - 1).astype(np.uint32)
     codes = blocks & top
     bits = np.where(
-        codes == 0, codes, (codes << 20) + (np.atleast_2d(scales).astype(np.uint32)[..., None] << 23)
+        codes == 0, codes, (codes << 20) + (scales.reshape(*blocks.shape[:2], 1).astype(np.uint32) << 23)
     )
     bits[codes == top] = 0x7FC00000
     return _unblocked((bits | (blocks - codes) << 24).view(np.float32), stored.shape)
 
 
-def encode(state: StoredState, values: np.ndarray, by_row: bool) -> dict[str, np.ndarray]:
+def encode(state: StoredState, values: np.ndarray, by_row: int) -> dict[str, np.ndarray]:
     """The arrays that hold `values` in the state's format, rounded to nearest."""
     form = state.form
     with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..abi.formats import DTYPES, ITEMSIZE, STATES
 from ..abi.job import FLAT_WIDTH, Clock
+from ..abi.shapes import state_shape
 from ..abi.spec import DUPLICATES, HIDDEN, WEIGHTS, Layout, Slot, Spec, StoredState, choice, weight_format
 from ..arrays.overlap import check_distinct_elements
 from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_major, view_of
@@ -80,7 +81,7 @@ class Parameter:
         self.weights, self._state, self._switches = (
             weight_format(view.dtype, storage.weights),
             storage.state,
-            switches,
+            switches | source.signature.ranked(len(view.shape)),
         )
         self.sequential = (storage.duplicates or source.signature.duplicates) == "sequential"
         self._kernels: dict[tuple[frozenset[str], str, str], LoadedKernel] = {}
@@ -91,7 +92,7 @@ class Parameter:
                 f"duplicates='sequential' has no meaning for {layout.spec.rule}, which sums over a tensor"
             )
         self.order: Order = row_major(self.shape) if layout.positional else view.dense_order()
-        self.by_row = layout.by_row
+        self.by_row = layout.row_axes(len(self.shape))  # the leading axes that number its rows, if any
         self.states: dict[str, StoredState] = {}
         self.buffers: dict[str, Buffer] = {}
         # A checkpoint's hidden bits in another format. They wait for a step, since the weights may load last.
@@ -147,7 +148,12 @@ class Parameter:
 
     @property
     def line_width(self) -> int:
-        return max(1, self.row_width) if self.by_row else FLAT_WIDTH
+        return max(1, math.prod(self.shape[self.by_row :])) if self.by_row else FLAT_WIDTH
+
+    @property
+    def height(self) -> int:
+        """The rows of one matrix."""
+        return math.prod(self.shape[: self.by_row][-1:])
 
     @property
     def slots(self) -> list[Slot]:
@@ -157,12 +163,10 @@ class Parameter:
         hidden = [Slot(*HIDDEN[self.weights], "element")] if self.weights in HIDDEN else []
         return hidden + [slot for state in states.values() for slot in state.slots]
 
-    def slot_shape(self, per: str, by_row: bool) -> tuple[int, ...]:
-        return {
-            "element": self.shape,
-            "row": self.shape[:1],
-            "block": codecs.scale_shape(self.shape, by_row),
-        }[per]
+    def slot_shape(self, per: str, by_row: int) -> tuple[int, ...]:
+        if per == "block":
+            return codecs.scale_shape(self.shape, by_row)
+        return state_shape(per, self.shape, by_row, self.source.signature.keepdims)
 
     @property
     def state_bytes(self) -> int:
@@ -250,7 +254,7 @@ class Parameter:
             initial = state.initial
             start = values[self.source.signature.columns[initial]] if isinstance(initial, str) else initial
             if start:
-                shape = self.slot_shape("row" if state.per_row else "element", self.by_row)
+                shape = self.slot_shape(state.per, self.by_row)
                 filled = np.broadcast_to(np.array(start, layout.spec.compute_dtype), shape)
                 for name, array in codecs.encode(state, filled, self.by_row).items():
                     self.device.write(buffers[name], array)
@@ -281,7 +285,7 @@ class Parameter:
         return buffer
 
     def replace(
-        self, buffers: dict[str, Buffer], states: dict[str, StoredState], order: Order, by_row: bool
+        self, buffers: dict[str, Buffer], states: dict[str, StoredState], order: Order, by_row: int
     ) -> None:
         self.buffers, self.states, self.order, self.by_row = buffers, states, order, by_row
         Parameter.epoch = next(Parameter._epochs)

@@ -59,7 +59,7 @@ def prepare_import(
     ranks = {
         arrays[state.scale].ndim for state in states.values() if state.scale in arrays and state.form.blocked
     }
-    by_row = by_row or parameter.first_layout.by_row or 2 in ranks
+    by_row = by_row or parameter.first_layout.row_axes(len(parameter.shape)) or int(2 in ranks)
     converted, carried = _hidden(parameter, arrays)
     for state in states.values():
         converted |= _converted(state, arrays, by_row)
@@ -134,16 +134,16 @@ def _check_arrays(
         MASTER: (("float32",), [parameter.shape]),
     }
     for name, state in states.items():
-        coded = not state.per_row and (state.scale in arrays or arrays[name].dtype == np.uint8)
+        coded = state.per == "element" and (state.scale in arrays or arrays[name].dtype == np.uint8)
         expected[name] = (
             ("uint8",) if coded else DTYPES,
-            [parameter.shape[:1] if state.per_row else parameter.shape],
+            [parameter.slot_shape(state.per, parameter.by_row)],
         )
         if coded and state.scale not in arrays:
             raise FormatError(f"{where} has the 8-bit state {name!r} without {state.scale!r}")
         expected[state.scale] = (
             ("uint8",),
-            [parameter.slot_shape("block", by_row) for by_row in (False, True)],
+            [parameter.slot_shape("block", by_row) for by_row in (0, max(1, parameter.by_row))],
         )
     for name, array in arrays.items():
         dtypes, shapes = expected.get(name, ((), []))
@@ -155,8 +155,8 @@ def _check_arrays(
             raise FormatError(f"{name} of {where} has shape {array.shape}, expected {shapes[0]}")
 
 
-def _converted(state: StoredState, arrays: Mapping[str, np.ndarray], by_row: bool) -> dict[str, np.ndarray]:
-    same_blocks = state.scale in arrays and (arrays[state.scale].ndim == 2) == by_row
+def _converted(state: StoredState, arrays: Mapping[str, np.ndarray], by_row: int) -> dict[str, np.ndarray]:
+    same_blocks = state.scale in arrays and arrays[state.scale].ndim - 1 == by_row
     if arrays[state.name].dtype.name == state.format or (state.form.blocked and same_blocks):
         return {slot.name: arrays[slot.name] for slot in state.slots}
     return codecs.encode(state, codecs.decode(state, arrays), by_row)

@@ -78,7 +78,7 @@ def _job(task: Task) -> Job:
     slots = [parameter.buffers[slot.name].address for slot in task.kernel.layout.slots]
     arrays = task.weight.address, task.grad.address, parameter.clock.address
     job = Job(parameter.size, parameter.line_width, *arrays, parameter.stream, slots)
-    job.out = task.out.address if task.out else 0
+    job.out, job.height = task.out.address if task.out else 0, parameter.height
     if groups:
         job.count, job.width = groups.count * parameter.row_width, max(1, parameter.row_width)
         job.lists, job.sequential = (groups.rows, groups.heads, groups.following), parameter.sequential

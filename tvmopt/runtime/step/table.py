@@ -24,6 +24,7 @@ class Job:
     out: int = 0
     lists: Sequence[int] = (0, 0, 0)  # ROWS, HEADS and NEXT
     sequential: bool = False
+    height: int = 0
 
 
 def job_table(device: Device, layout: Layout, jobs: Sequence[Job]) -> tuple[np.ndarray, Buffer]:
@@ -36,6 +37,8 @@ def job_table(device: Device, layout: Layout, jobs: Sequence[Job]) -> tuple[np.n
         row[Column.WEIGHT], row[Column.GRAD], row[Column.OUT] = job.weight, job.grad, job.out
         row[Column.CLOCK], row[Column.PARTIALS], row[Column.STREAM] = job.clock, partial_bytes, job.stream
         row[Column.ROWS : Column.PACKED] = *job.lists, job.sequential
+        if layout.matrices:
+            row[Column.HEIGHT] = job.height
         row[Column.SLOTS : layout.hyper_column] = job.slots
         partial_bytes += -(-lines // lines_per_segment(job.width)) * 8 * partial_width(layout.sums)
     table, partials = np.array(rows, np.int64), device.allocate(partial_bytes)

@@ -56,6 +56,7 @@ def checked(
         expected = " or ".join(dict.fromkeys((parameter.dtype, "float32")))
         raise InvalidTypeError(f"{label} has dtype {view.dtype}, expected {expected}")
     if rows:
+        parameter.first_layout.check_takes_rows()
         if use_out:
             raise InvalidValueError(f"out= has no meaning with Rows, which {label} is")
         indices = index_view(rows.indices, f"the indices of {label}")

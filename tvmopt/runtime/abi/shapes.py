@@ -1,0 +1,15 @@
+"""The shapes of a tensor's states. Its first `row_axes` axes number its rows, the last within a matrix."""
+
+from collections.abc import Sequence
+
+
+def kept_axes(per: str, rank: int, row_axes: int) -> list[int]:
+    """The axes of the weight along which a value for each "element", "row" or "column" varies."""
+    row_axes = max(1, row_axes)
+    dropped = {"element": (), "row": range(row_axes, rank), "column": (row_axes - 1,)}[per]
+    return [axis for axis in range(rank) if axis not in dropped]
+
+
+def state_shape(per: str, shape: Sequence[int], row_axes: int, keepdims: bool) -> tuple[int, ...]:
+    kept = kept_axes(per, len(shape), row_axes)
+    return tuple(size if axis in kept else 1 for axis, size in enumerate(shape) if keepdims or axis in kept)

@@ -76,9 +76,10 @@ def rprop(w, g, s, h, t):
 
 
 def ftrl(w, g, s, h, t):
-    before = s["accumulator"] ** -h.learning_rate_power
+    power = 0.5 if h.learning_rate_power is None else -h.learning_rate_power
+    before = s["accumulator"] ** power
     s["accumulator"] = s["accumulator"] + g**2
-    after = s["accumulator"] ** -h.learning_rate_power
+    after = s["accumulator"] ** power
     z = s["linear"] = (
         s["linear"] + g + (2 * h.l2_shrinkage_regularization_strength - (after - before) / h.lr) * w
     )
@@ -123,7 +124,7 @@ DEFAULTS = {
     | {"trust_clip": False, "always_adapt": False, **_PLAIN},
     "asgd": {"lr": 0.01, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6, **_PLAIN},
     "rprop": {"lr": 0.01, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50), "maximize": False},
-    "ftrl": {"lr": 1e-3, "learning_rate_power": -0.5, "initial_accumulator_value": 0.1, "beta": 0.0}
+    "ftrl": {"lr": 1e-3, "learning_rate_power": None, "initial_accumulator_value": 0.1, "beta": 0.0}
     | {**dict.fromkeys(_STRENGTHS, 0.0), "maximize": False},
 }
 FORMULAS = {name: globals()[name.replace(".", "_")] for name in DEFAULTS}

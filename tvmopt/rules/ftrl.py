@@ -3,14 +3,24 @@
 from ..runtime.abi.signature import Hyper
 from .common import FLAG, Inputs, Update, nonnegative
 from .contract import State
-from .ops import Expr, assigned, clip, where
+from .ops import Expr, assigned, clip, log, sqrt, tanh, where
 from .registry import rule
+
+
+def _powers(total: Expr, added: Expr, power: Expr | None) -> tuple[Expr, Expr]:
+    """The new total to the power of -`power`, and how much that grew, in forms that do not cancel."""
+    if power is None:
+        new = sqrt(total + added)
+        return new, where(new == 0, 0, added / (new + sqrt(total)))
+    old, new, share = total**-power, (total + added) ** -power, added / total
+    logarithm = where(1 + share == 1, share, log(1 + share) * share / (1 + share - 1))
+    return new, where(added < total, (new + old) * tanh(-power / 2 * logarithm), new - old)
 
 
 @rule(
     hypers={
         "lr": Hyper(1e-3, above=0),
-        "learning_rate_power": Hyper(-0.5, high=0),
+        "learning_rate_power": Hyper(None, high=0, optional=True, switch="given"),  # None for -0.5
         "initial_accumulator_value": nonnegative(0.1),
         "l1_regularization_strength": nonnegative(0.0),
         "l2_regularization_strength": nonnegative(0.0),
@@ -26,10 +36,9 @@ from .registry import rule
 )
 def ftrl(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """FTRL-Proximal, whose L1 term makes weights exactly zero, as in Keras."""
-    total, power, l1 = s.accumulator + g * g, -h.learning_rate_power, h.l1_regularization_strength
-    old, new = s.accumulator**power, total**power
-    growth = where((power == 0.5) & (new > 0), g * g / (new + old), new - old)  # two roots would cancel
+    new, growth = _powers(s.accumulator, g * g, h.learning_rate_power)
     linear = s.linear + (g + (2 * h.l2_shrinkage_regularization_strength - growth * (1 / h.lr)) * w)
     curvature = new * (1 / h.lr) + (h.beta / h.lr + 2 * h.l2_regularization_strength)
+    l1 = h.l1_regularization_strength
     weight = where(abs(linear) <= l1, 0, (clip(linear, -l1, l1) - linear) / curvature)
-    return assigned(weight), {"accumulator": total, "linear": linear}
+    return assigned(weight), {"accumulator": s.accumulator + g * g, "linear": linear}

@@ -303,7 +303,7 @@ class FTRL(Optimizer):
     Args:
         params: tensors, named tensors or parameter groups
         lr: a number > 0
-        learning_rate_power: a number <= 0
+        learning_rate_power: a number <= 0 or None
         initial_accumulator_value: a number >= 0
         l1_regularization_strength: a number >= 0
         l2_regularization_strength: a number >= 0
@@ -314,7 +314,7 @@ class FTRL(Optimizer):
     `tvmopt.torch.Optimizer` describes the other keywords.
     """
     def __init__(
-        self, params: ParamsT, lr: _Number = 0.001, learning_rate_power: _Number = -0.5,
+        self, params: ParamsT, lr: _Number = 0.001, learning_rate_power: _Number | None = None,
         initial_accumulator_value: _Number = 0.1, l1_regularization_strength: _Number = 0.0,
         l2_regularization_strength: _Number = 0.0, l2_shrinkage_regularization_strength: _Number = 0.0,
         beta: _Number = 0.0, maximize: bool = False, *, foreach: bool | None = None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import cast
 
 from ..front.graph import Node, resolve
-from .emit import Cell, Code, Value
+from .emit import Code, Value
 
 
 def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -53,18 +53,7 @@ class Evaluation:
             args.append((yield arg))
         if node.op in _OPERATIONS:
             return _OPERATIONS[node.op](*args)
-        if node.op == "pow" and node.args[1].is_coefficient and not node.per_tensor:
-            return self._power(*args)
         return self._code.math("fabs" if node.op == "abs" else node.op, *args)
-
-    def _power(self, base: Value, exponent: Value) -> Value:
-        """As in NumPy, an exponent of one half for a whole array takes the root, which vectorises."""
-        result = Cell(base)
-        with self._code.when(exponent.equals(0.5)):
-            result.set(self._code.math("sqrt", base))
-        with self._code.otherwise():
-            result.set(self._code.math("pow", base, exponent))
-        return result.get()
 
     def _fused(self, node: Node) -> Generator[Node, Value, Value | None]:
         """Every product that is added becomes a multiply-add here.

@@ -1,5 +1,7 @@
-"""The single-tensor entries, called with TVM alone."""
+"""The entries that take tensors, called with TVM alone."""
 
+import contextlib
+import dataclasses
 import json
 
 import numpy as np
@@ -9,6 +11,7 @@ import tvm_ffi
 
 import tvmopt
 from tests.deploy.programs import Case
+from tests.harness import bfloat16, normal
 from tests.reference import CASES
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu import entries
@@ -24,6 +27,7 @@ KERNELS = {
     "by row": Case("rowwise_adagrad", CASES["rowwise_adagrad"][0]),
     "sums": Case("lamb", CASES["lamb"][0], shape=(200, 299)),
     "narrow": Case("adamw", CASES["adamw"][1], "bfloat16", "split", "8bit", steps=1),
+    "widened": Case("lion", CASES["lion"][0], state="8bit", steps=1),
 }
 
 
@@ -55,18 +59,23 @@ def arguments(case):
 
 
 def call(library, case, given):
-    def tensor(x):
-        if getattr(x, "dtype", None) != numpy_dtype("bfloat16"):
-            return x
-        import torch  # NumPy can't export bfloat16
+    return library[case.kernel.spec.name](*map(exportable, given.values()))
 
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
 
-    return library[case.kernel.spec.name](*map(tensor, given.values()))
+def exportable(x):
+    return x.view(np.uint16) if getattr(x, "dtype", None) == bfloat16 else x
+
+
+def contents(given):
+    return [np.asarray(x).tobytes() for x in given]
 
 
 @pytest.mark.parametrize("case", KERNELS.values(), ids=KERNELS)
 def test_entries_match_float64(library, case):
+    match_float64(library, case)
+
+
+def match_float64(library, case, call=call):
     given, grads = arguments(case), case.inputs[1].copy()
     for grad in grads:
         given["grad"].flat = grad.flat
@@ -76,7 +85,140 @@ def test_entries_match_float64(library, case):
     whole = {name: x for name, x in given.items() if np.size(x) == case.start.size}
     case.result = given | {name: x.reshape(case.shape) for name, x in whole.items()} | {"grads": grads}
     case.check()
-    assert case.state != "8bit" or given["exp_avg_scale"].shape == codecs.scale_shape(case.shape, False)
+    for name in (name for name in given if name.endswith("_scale")):
+        assert given[name].shape == codecs.scale_shape(case.shape, False)
+
+
+def test_the_first_releases_arguments_for_a_state_that_is_wider_now(library):
+    case = dataclasses.replace(KERNELS["widened"])
+    case.kernel = case.kernel.earlier
+    given = arguments(case)
+    assert [(name, x.dtype.name) for name, x in list(given.items())[2:4]] == [
+        ("exp_avg", "uint8"),
+        ("exp_avg_scale", "uint8"),
+    ]
+    match_float64(library, case)
+
+
+def test_bfloat16_tensors_are_taken_as_their_bits_are(library):
+    import torch
+
+    case = KERNELS["narrow"]
+    given, expected = arguments(case), arguments(case)
+    call(library, case, expected)
+    own = {x: torch.from_numpy(given[x].view(np.int16)).view(torch.bfloat16) for x in ("weight", "grad")}
+    call(library, case, given | own)
+    assert contents(given.values()) == contents(expected.values())
+
+
+def plain_arguments(case, weights, grads):
+    """For a list: each weight with its gradient and new states, then the clocks and `hyper`."""
+    sample, tensors = arguments(case), []
+    by_row = case.kernel.layout.by_row
+    for weight, grad in zip(weights, grads, strict=True):
+        shapes = {"element": weight.shape, "row": weight.shape[:1]}
+        shapes["block"] = codecs.scale_shape(weight.shape, by_row)
+        tensors += [weight, grad]
+        tensors += [np.zeros(shapes[x.per], numpy_dtype(x.dtype)) for x in case.kernel.layout.slots]
+    return [*tensors, np.tile(sample["clock"], (len(weights), 1)), sample["hyper"]]
+
+
+def problem(rng, case, shapes):
+    return ([normal(rng, shape, numpy_dtype(case.dtype)) for shape in shapes] for _ in range(2))
+
+
+def in_python(case, weights, grads, steps=2, **options):
+    weights = [weight.copy() for weight in weights]
+    storage = {"weights": case.weights, "state": case.state}
+    opt = tvmopt.create(case.rule, weights, **storage, **case.options | options)
+    for _ in range(steps):
+        opt.step(grads)
+    return contents(weights)
+
+
+SHAPES = [(), (1,), (5, 7, 11), (0,), (3, 0, 2), (2, 1, 3, 300), (300, 299)]
+
+
+@pytest.mark.parametrize("kind", ["dense", "by row", "sums", "narrow"])
+def test_tensors_of_any_rank_step_as_in_python(library, rng, kind):
+    case = KERNELS[kind]
+    for shape in SHAPES:
+        weights, grads = problem(rng, case, [shape])
+        expected = in_python(case, weights, grads, seed=5)
+        *tensors, clocks, hyper = plain_arguments(case, weights, grads)
+        for _ in range(2):
+            assert library[case.kernel.spec.name](*map(exportable, tensors), clocks[0], hyper, 5, 2)
+        assert contents(weights) == expected and clocks[0, 0] == 2, shape
+
+
+def test_rows_may_have_several_axes(library):
+    case = Case("sgd", CASES["sgd"][0], mode="rows", duplicates="sequential", shape=(19, 6))
+    given, expected = arguments(case), arguments(case)
+    call(library, case, expected)
+    call(library, case, given | {name: given[name].reshape(-1, 2, 3) for name in ("weight", "grad")})
+    assert contents(given.values()) == contents(expected.values())
+
+
+@pytest.mark.parametrize("limit", [None, 0.5])
+@pytest.mark.parametrize("kind", ["dense", "by row", "sums", "narrow"])
+def test_a_list_steps_as_in_python(library, rng, kind, limit):
+    case = KERNELS[kind]
+    weights, grads = problem(rng, case, SHAPES)
+    expected = in_python(case, weights, grads, seed=5, max_grad_norm=limit)
+    given = plain_arguments(case, weights, grads)
+    for _ in range(2):
+        assert library[f"{case.kernel.spec.name}_list"](*map(exportable, given), 5, 2, limit, False) is True
+    assert contents(weights) == expected and (given[-2][:, 0] == 2).all()
+
+
+def test_a_list_takes_a_row_of_hyperparameters_for_each_weight(library, rng):
+    case, rates = KERNELS["dense"], [0.5, 0.0, 0.25]
+    weights, grads = problem(rng, case, [(9,)] * 3)
+    expected = in_python(case, weights, grads, 1, lr=tvmopt.PerParameter(rates))
+    *given, hyper = plain_arguments(case, weights, grads)
+    (hyper := np.tile(hyper, (3, 1)))[:, 0] = rates
+    library[f"{case.kernel.spec.name}_list"](*given, hyper, 0, 1, None, False)
+    assert contents(weights) == expected
+
+
+def test_a_list_of_an_out_kernel_replaces_the_gradients(library):
+    case = KERNELS["out"]
+    single, given = arguments(case), arguments(case)
+    call(library, case, single)
+    del given["out"]
+    library[f"{case.kernel.spec.name}_list"](*given.values(), None, False)
+    assert (
+        given["grad"].tobytes() == single["out"].tobytes() and (given["weight"] == case.start.ravel()).all()
+    )
+
+
+@pytest.mark.parametrize(
+    ("place", "spoil", "error", "words"),
+    [
+        (5, lambda x: changed(x[5], (1, 1), np.nan), None, ""),
+        (5, lambda x: x[5].T.copy(), ValueError, r"weight 1: grad.shape is \(3, 2\)"),
+        (5, lambda x: x[0], ValueError, "overlaps"),
+        (6, lambda x: x[2], ValueError, "exp_avg overlaps exp_avg of weight"),
+        (7, lambda x: None, TypeError, "weight 1: exp_avg_sq is not a tensor"),
+        (8, lambda x: x[8][:1], ValueError, "clocks.shape"),
+        (8, lambda x: changed(x[8], (1, 0), 0.5), ValueError, "weight 1: the step count"),
+        (9, lambda x: np.tile(x[9], (3, 1)), ValueError, "hyper.shape"),
+        (12, lambda x: 0.0, ValueError, "max_grad_norm is 0"),
+        (12, lambda x: "1", TypeError, "max_grad_norm"),
+    ],
+)
+def test_a_refused_or_skipped_list_changes_nothing(library, rng, place, spoil, error, words):
+    case = KERNELS["dense"]
+    given = [*plain_arguments(case, *problem(rng, case, [(2, 3)] * 2)), 0, 1, None, True]
+    given[place] = spoil(given)
+    before = contents(given)
+    with pytest.raises(error, match=words) if error else contextlib.nullcontext():
+        assert library[f"{case.kernel.spec.name}_list"](*given) is False
+    assert contents(given) == before
+
+
+def misaligned(array):
+    return np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype)
 
 
 def changed(array, place, value):
@@ -90,6 +232,10 @@ def changed(array, place, value):
         ("dense", "grad", lambda x: x["grad"][:-1], ValueError, "grad.shape"),
         ("dense", "grad", lambda x: x["grad"].astype(np.float64), TypeError, "grad.dtype"),
         ("dense", "grad", lambda x: np.repeat(x["grad"], 2)[::2], ValueError, "grad.strides"),
+        ("dense", "grad", lambda x: misaligned(x["grad"]), ValueError, "grad.data is null or misaligned"),
+        ("dense", "seed", lambda x: 0.5, TypeError, "seed is not an integer"),
+        ("by row", "grad", lambda x: x["grad"].T.copy(), ValueError, "grad.shape"),
+        ("out", "out", lambda x: x["weight"], ValueError, "overlaps"),
         ("dense", "grad", lambda x: x["weight"], ValueError, "overlaps"),
         ("dense", "exp_avg", lambda x: x["exp_avg_sq"], ValueError, "overlaps"),
         ("dense", "clock", lambda x: x["clock"][:2], ValueError, "clock.shape"),
@@ -107,10 +253,10 @@ def changed(array, place, value):
 def test_bad_arguments_change_nothing(library, kind, name, spoil, error, words):
     given = arguments(KERNELS[kind])
     given[name] = spoil(given)
-    before = [np.asarray(x).tobytes() for x in given.values()]
+    before = contents(given.values())
     with pytest.raises(error, match=words):
         call(library, KERNELS[kind], given)
-    assert before == [np.asarray(x).tobytes() for x in given.values()]
+    assert before == contents(given.values())
 
 
 def test_a_skipped_step_returns_false(library):

@@ -36,7 +36,7 @@ def draft(modules: Modules, answers: bytes | None, single: bool = False) -> dict
                 "tvm_target": target.config,
                 "given_as": given_as(target),
                 "requires": asdict(target.requires),
-                "kernels": [_listing(*pair, single and target.backend == "cpu") for pair in kernels],
+                "kernels": [_listing(*pair, single) for pair in kernels],
             }
             for target, kernels in modules
         ],
@@ -65,9 +65,7 @@ def _compiled_in(knobs: Any) -> Any:
 
 def _compiled(kernels: Sequence[tuple[Kernel, Schedule]], target: Target, single: bool) -> bytes:
     pairs = [(kernel, schedule.knobs) for kernel, schedule in kernels]
-    if target.backend == "cpu":
-        return cpu_module.build_module(pairs, target, single)
-    return cuda_module.build_module(pairs, target)
+    return (cpu_module if target.backend == "cpu" else cuda_module).build_module(pairs, target, single)
 
 
 def _listing(kernel: Kernel, schedule: Schedule, single: bool) -> dict[str, Any]:

@@ -26,7 +26,7 @@ NVCC ?= $(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc)
 \t$(CC) -O2 -fPIC -fvisibility=hidden -shared -Wl,-Bsymbolic {flags} -I. \\
 \t  -I"$$($(PYTHON) -m tvm_ffi.config --includedir)" \\
 \t  -I"$$($(PYTHON) -m tvm_ffi.config --dlpack-includedir)" \\
-\t  {sources} -o {module} -ldl -lpthread
+\t  {sources} -o {module} -lm -ldl -lpthread
 \t$(PYTHON) -m tvmopt.runtime.tools.finish
 
 {image}: kernels.cu
@@ -43,7 +43,7 @@ def emit_source(wanted: Sequence[tuple[Rule, Spec]], target: Target, folder: Pat
     kernels = [describe(rule, spec) for rule, spec in wanted]
     scheduled = [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels]
     answers = known_answers(kernels)
-    draft = bundle.draft([(target, scheduled)], answers)
+    draft = bundle.draft([(target, scheduled)], answers, single=True)
     texts = module.sources([(kernel, schedule.knobs) for kernel, schedule in scheduled], target)
     texts |= {path.name: path.read_text() for path in (*module.SHARED_SOURCES, *module.HEADERS)}
     texts |= {DRAFT: json.dumps(draft, indent=1), "Makefile": _makefile(target)}

@@ -1,19 +1,26 @@
-"""Each kernel's single-tensor entry: TVM's generated argument checks, then a call to glue/tensors.c."""
+"""A module's public entries: what they take, and the C that describes them to glue/tensors."""
 
 import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
-
-from ...runtime.abi.formats import BLOCK, ITEMSIZE
-from ...schedules.cpu import Knobs
+from ...runtime.abi.formats import ITEMSIZE
 from ..front.kernel import Kernel
-from ..targets import BASELINES, Target
 from . import forms
-from .lowering import generate
+
+GLUE = forms.GLUE / "tensors"
+# What every device's entries link, beside its own file.
+SOURCES = [
+    GLUE / "arguments.c",
+    GLUE / "tables.c",
+    *(forms.GLUE / x for x in ("single.c", "steps.c", "cpu.c")),
+]
+HEADERS = [GLUE / "tensors.h", forms.GLUE / "single.h"]
+INCLUDES = '#include <math.h>\n#include "tensors.h"\n'
+MIXED = "mixed_list"  # private: for tvmopt.jax
+
+_DLPACK_KINDS = {"int": "kDLInt", "uint": "kDLUInt", "float": "kDLFloat", "bfloat": "kDLBfloat"}
 
 Shape = tuple[str | int, ...]
 
@@ -37,87 +44,59 @@ def _tensors(kernel: Kernel) -> list[tuple[str, str, Shape]]:
     ]
 
 
-def _scalars(kernel: Kernel) -> dict[str, str]:
-    return {"seed": "int64", "threads": "int64"} | (
-        {"sequential": "bool"} if kernel.spec.mode == "rows" else {}
-    )
-
-
 def convention(kernel: Kernel) -> dict[str, Any]:
     """How to call the entry, for the manifest."""
     return {
         "tensors": [
             {"name": name, "dtype": dtype, "shape": shape} for name, dtype, shape in _tensors(kernel)
         ],
-        "scalars": list(_scalars(kernel)),
+        "scalars": ["seed", "threads", *(["sequential"] if kernel.spec.mode == "rows" else [])],
         "clock": [0.0, 0.0, *(initial for _, initial in kernel.layout.scalars)],
         "hyper": {label: None if math.isnan(value) else value for _, label, value in forms.columns(kernel)},
     }
 
 
-def _function(kernel: Kernel) -> Any:
-    sizes = {name: tirx.Var(name, "int64") for name in ("rows", "width", "count")}
-    sizes["blocks"] = tirx.floordiv(sizes["width"] + (BLOCK - 1), BLOCK)
-    tensors = _tensors(kernel)
-    buffers = [
-        tirx.decl_buffer(
-            [sizes[x] if isinstance(x, str) else tirx.IntImm("int64", x) for x in shape],
-            dtype,
-            name,
-            data_alignment=ITEMSIZE[dtype],
-        )
-        for name, dtype, shape in tensors
-    ]
-    scalars = [tirx.Var(name, dtype) for name, dtype in _scalars(kernel).items()]
-    bound = {x for _, _, shape in tensors for x in shape}
+def _dtype(name: str) -> str:
+    return f"{{{_DLPACK_KINDS[name.rstrip('0123456789')]}, {8 * ITEMSIZE[name]}, 1}}"
+
+
+def _refusal(kernel: Kernel, name: str, label: str) -> str:
+    return f"the kernel takes {label} as {forms.domain(kernel, name).text}"
+
+
+def record(kernel: Kernel, symbol: str, **fields: str) -> str:
+    """`<symbol>_entry`, which follows `<symbol>_form`."""
+    spec, hypers = kernel.spec, kernel.rule.signature.hypers
+    slots = [f"{{{json.dumps(slot.name)}, {_dtype(slot.dtype)}}}" for slot in kernel.layout.slots]
     numbers = [
-        sizes[name] if name in bound else tirx.IntImm("int64", absent)
-        for name, absent in (("rows", 1), ("width", 0), ("count", 0))
+        f"{{{json.dumps(_refusal(kernel, name, label))}, {hypers[name].skips:d}}}"
+        for name, label, _ in forms.columns(kernel)
     ]
-    numbers += [tirx.Cast("int64", x) for x in (*scalars, tirx.IntImm("int32", 0))][:3]
-    call = tirx.call_extern("int32", f"{kernel.spec.name}_call", *(x.data for x in buffers), *numbers)
-    code = tirx.Var("code", "int32")
-    body = [
-        tirx.Bind(code, call),
-        tirx.IfThenElse(code < 0, tirx.Evaluate(tirx.tvm_throw_last_error()), None),
-        tirx.Return(tirx.EQ(code, 0)),
-    ]
-    return tirx.PrimFunc([*buffers, *scalars], tirx.SeqStmt(body), ret_type=tvm.ir.PrimType("bool"))
-
-
-def lower_entries(kernels: Sequence[Kernel], target: Target) -> Any:
-    """A TVM module of the entries. They are baseline code, since they run before the CPU is checked."""
-    machine = tvm.target.Target(BASELINES[target.requires.arch])
-    attributes = {"target": machine.with_host(machine)}
-    functions = {
-        kernel.spec.name: _function(kernel).with_attr({"global_symbol": kernel.spec.name, **attributes})
-        for kernel in kernels
+    own = {
+        "name": json.dumps(spec.name),
+        "form": f"&{symbol}_form",
+        "weight_dtype": _dtype(spec.dtype),
+        "grad_dtype": _dtype(spec.grad_dtype),
+        "slots": f"{symbol}_arguments",
+        "numbers": f"{symbol}_numbers",
     }
-    module, passes = tvm.IRModule(functions), tirx.transform
-    # LLVM code generation crashes on a bfloat16 buffer that has not been legalised.
-    for step in (
-        passes.MakePackedAPI,
-        passes.BF16StorageLegalize,
-        passes.LowerTVMBuiltin,
-        passes.LowerIntrin,
-    ):
-        module = step()(module)
-    return generate(module, machine)
-
-
-def source(kernel: Kernel, knobs: Knobs) -> str:
-    """The C function that the entry calls. It follows the kernel's descriptor."""
-    name, pointers = kernel.spec.name, [f"a{place}" for place in range(len(_tensors(kernel)))]
-    refusals = [
-        json.dumps(f"{name} takes {label} as {forms.domain(kernel, hyper).text}")
-        for hyper, label, _ in forms.columns(kernel)
-    ]
-    numbers = ["rows", "width", "count", "seed", "threads", "sequential"]
-    parameters = [*(f"void *{pointer}" for pointer in pointers), *(f"int64_t {x}" for x in numbers)]
     return (
-        forms.form(kernel, knobs, name)
-        + forms.array("char *const", f"{name}_refusals", refusals)
-        + f"int {name}_call({', '.join(parameters)}) {{\n"
-        + f"  void *arrays[] = {{{', '.join(pointers)}}};\n"
-        + f"  return tvmopt_tensors(&{name}_form, {name}_refusals, arrays, {', '.join(numbers)});\n}}\n"
+        forms.array("tvmopt_argument", f"{symbol}_arguments", slots)
+        + forms.array("tvmopt_number", f"{symbol}_numbers", numbers)
+        + forms.struct("tvmopt_entry", f"{symbol}_entry", {**own, **fields})
     )
+
+
+def exports(kernel: Kernel, symbol: str) -> str:
+    """`<name>` for one tensor and, unless it takes rows, `<name>_list` for many."""
+    name = kernel.spec.name
+    listed = f"TVMOPT_PUBLIC({name}_list, tvmopt_call_list, &{symbol}_entry)\n"
+    return f"TVMOPT_PUBLIC({name}, tvmopt_call_single, &{symbol}_entry)\n" + listed * (
+        kernel.spec.mode != "rows"
+    )
+
+
+def mixed(name: str, symbols: Sequence[str]) -> str:
+    """A list entry in which each weight chooses its kernel, by its place among `symbols`."""
+    choices = forms.array("tvmopt_entry *const", f"{name}_choices", [f"&{x}_entry" for x in symbols])
+    return f"{choices}TVMOPT_PUBLIC({name}, tvmopt_call_mixed, {name}_choices, {len(symbols)})\n"

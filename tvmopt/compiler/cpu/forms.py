@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...runtime.abi.formats import BLOCK, ITEMSIZE
-from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, partial_width
+from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, GateWord, partial_width
 from ...runtime.abi.options import MOST_THREADS
 from ...runtime.abi.passes import Phase
 from ...runtime.abi.signature import Hyper
@@ -34,6 +34,7 @@ def glue_flags(target: Target) -> list[str]:
         "STEPS_TAKEN": Clock.STEP,
         "FRESH": Clock.FRESH,
         "SCALARS": Clock.SCALARS,
+        **{f"GATE_{name}": word for name, word in vars(GateWord).items()},
         "SEGMENT": SEGMENT,
         "FLAT_WIDTH": FLAT_WIDTH,
         "BLOCK": BLOCK,
@@ -135,8 +136,8 @@ def by_row(kernel: Kernel) -> bool:
     return kernel.layout.by_row or (kernel.spec.mode == "rows" and kernel.layout.blocked)
 
 
-def form(kernel: Kernel, knobs: Knobs, symbol: str) -> str:
-    """`<symbol>_form`, which follows the descriptor."""
+def form(kernel: Kernel, knobs: Knobs | None, symbol: str) -> str:
+    """`<symbol>_form`, which follows the descriptor. A kernel that runs on a GPU has no `knobs` here."""
     layout, spec = kernel.layout, kernel.spec
     domains = [domain(kernel, name) for name, _, _ in columns(kernel)]
     rows = [
@@ -146,9 +147,7 @@ def form(kernel: Kernel, knobs: Knobs, symbol: str) -> str:
     identity = hashlib.sha256(repr((spec.rule, spec.dtype, layout.slots, layout.scalars)).encode())
     fields = {
         "kernel": f"&{symbol}_kernel",
-        "start": f"{symbol}_start",
-        "tile": knobs.tile,
-        "grain": knobs.grain,
+        **({"start": f"{symbol}_start", "tile": knobs.tile, "grain": knobs.grain} if knobs else {}),
         "identity": f"0x{identity.hexdigest()[:16]}u",
         "mode": f"TVMOPT_MODE_{spec.mode.upper()}",
         "by_row": int(by_row(kernel)),

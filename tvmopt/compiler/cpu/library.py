@@ -18,7 +18,17 @@ _SOURCES = ("steps.c", "single.c", "library.c", "cpu.c")
 _CLIPPING = ("measure", "total")  # the functions that only a norm over several tensors needs
 _SMALL = ("-Os", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-ident")
 _SHARED = (
-    *("run_on", "cpu_fits", "shape_fits", "in_domain", "items", "workspace", "step"),
+    *(
+        "run_on",
+        "cpu_fits",
+        "shape_fits",
+        "in_domain",
+        "items",
+        "workspace",
+        "partial_bytes",
+        "write_job",
+        "step",
+    ),
     *("state_bytes", "workspace_bytes", "init", "array", "update"),
 )
 

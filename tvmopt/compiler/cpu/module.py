@@ -1,6 +1,7 @@
-"""Links kernels and their C glue into one TVM runtime module."""
+"""Links kernels and their C glue into one TVM runtime module, or compiles them for someone else to link."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from ...runtime.files import scratch_folder
 from ...schedules.cpu import Knobs
@@ -8,31 +9,75 @@ from ..front.kernel import Kernel
 from ..targets import Target
 from ..targets.toolchain import Toolchain, ffi_includes
 from . import entries, forms
-from .lowering import save, write_object
+from .lowering import write_object
+
+_FOR_JOBS = [forms.GLUE / name for name in ("steps.c", "threads.c", "bind.c")]
+_FOR_ENTRIES = [*entries.SOURCES, entries.GLUE / "host.c", forms.GLUE / "threads.c"]
+
+
+class _Parts:
+    """Gathers a module's C text and object files in a folder."""
+
+    def __init__(self, target: Target, folder: Path) -> None:
+        self._target, self._folder, self.toolchain = target, folder, Toolchain.find(target)
+        self.flags = [*ffi_includes(), *forms.glue_flags(target), f"-I{entries.GLUE}"]
+        self.text, self.objects = '#include "entries.h"\n' + entries.INCLUDES, list[Path]()
+
+    def add_kernel(self, kernel: Kernel, knobs: Knobs, symbol: str) -> None:
+        self.objects.append(self._folder / f"kernel{len(self.objects)}.o")
+        write_object(kernel, knobs, self._target, symbol, self.objects[-1])
+        self.text += forms.descriptor(kernel, symbol)
+
+    def add_entry(self, kernel: Kernel, knobs: Knobs, symbol: str, **fields: str) -> None:
+        self.text += forms.form(kernel, knobs, symbol) + entries.record(kernel, symbol, **fields)
+
+    def source(self) -> Path:
+        (self._folder / "entries.c").write_text(self.text)
+        return self._folder / "entries.c"
+
+    def glue(self, sources: Sequence[Path]) -> list[Path]:
+        return [self.toolchain.cached_object(x, self.flags, self._folder) for x in dict.fromkeys(sources)]
 
 
 def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: bool = False) -> bytes:
     """The shared library. It exports `<name>_jobs` for each kernel, and `<name>_group` for row kernels.
 
-    With `single` it also exports each kernel's single-tensor entry, `<name>`.
+    With `single` it also exports the entries that take tensors.
     """
-    toolchain = Toolchain.find(target)
-    flags = ffi_includes() + forms.glue_flags(target)
     with scratch_folder() as folder:
-        source, objects, glue = '#include "entries.h"\n', [], ["steps.c", "threads.c", "bind.c"]
+        parts = _Parts(target, folder)
         for kernel, knobs in kernels:
             name = kernel.spec.name
-            objects.append(folder / kernel.spec.file_name(".o"))
-            write_object(kernel, knobs, target, name, objects[-1])
-            source += f"{forms.descriptor(kernel, name)}TVMOPT_JOBS_ENTRY({name})\n"
-            source += f"TVMOPT_GROUP_ENTRY({name}, {name}_group)\n" if kernel.spec.mode == "rows" else ""
+            parts.add_kernel(kernel, knobs, name)
+            parts.text += f"TVMOPT_JOBS_ENTRY({name})\n"
+            parts.text += f"TVMOPT_GROUP_ENTRY({name}, {name}_group)\n" if kernel.spec.mode == "rows" else ""
+            if single:
+                _add_entries(parts, kernel, knobs)
         if single:
-            objects.append(folder / "single.o")
-            save(entries.lower_entries([kernel for kernel, _ in kernels], target), objects[-1])
-            source += '#include <math.h>\n#include "single.h"\n'
-            source += "".join(entries.source(*pair) for pair in kernels)
-            glue += ["single.c", "tensors.c", "cpu.c"]
-        (folder / "entries.c").write_text(source)
-        objects += [toolchain.cached_object(forms.GLUE / name, flags, folder) for name in glue]
-        toolchain.shared_library([folder / "entries.c", *objects], flags, folder / "module.so")
+            parts.text += entries.mixed(entries.MIXED, [kernel.spec.name for kernel, _ in kernels])
+        inputs = [parts.source(), *parts.objects, *parts.glue(_FOR_JOBS + _FOR_ENTRIES * single)]
+        parts.toolchain.shared_library(inputs, parts.flags, folder / "module.so")
         return (folder / "module.so").read_bytes()
+
+
+def _add_entries(parts: _Parts, kernel: Kernel, knobs: Knobs) -> None:
+    name, fields = kernel.spec.name, {}
+    if earlier := kernel.earlier:
+        parts.add_kernel(earlier, knobs, f"{name}_earlier")
+        parts.add_entry(earlier, knobs, f"{name}_earlier")
+        fields["earlier"] = f"&{name}_earlier_entry"
+    parts.add_entry(kernel, knobs, name, **fields)
+    parts.text += entries.exports(kernel, name)
+
+
+def build_objects(
+    kernels: Sequence[tuple[Kernel, Knobs]], target: Target, name: str, folder: Path
+) -> tuple[list[Path], list[Path]]:
+    """The objects of one mixed list entry, `name`, and those of the glue that all such entries share."""
+    parts, symbols = _Parts(target, folder), [f"{name}_{place}" for place in range(len(kernels))]
+    for (kernel, knobs), symbol in zip(kernels, symbols, strict=True):
+        parts.add_kernel(kernel, knobs, symbol)
+        parts.add_entry(kernel, knobs, symbol)
+    parts.text += entries.mixed(name, symbols)
+    parts.toolchain.compile(parts.source(), parts.flags, folder / "entries.o")
+    return [folder / "entries.o", *parts.objects], parts.glue(_FOR_ENTRIES)

@@ -6,6 +6,7 @@ from pathlib import Path
 from ...runtime.devices.cuda import driver
 from ...runtime.files import scratch_folder
 from ...schedules.cuda import Knobs
+from ..cpu import entries as public
 from ..cpu import forms
 from ..front.kernel import Kernel
 from ..targets import Target
@@ -16,11 +17,13 @@ from .lowering import device_source, grouping_source
 
 GLUE = Path(__file__).parent / "glue"
 IMAGE = "kernels.fatbin"
-SHARED_SOURCES = [GLUE / "launch.c", forms.GLUE / "bind.c"]
+_FOR_JOBS = [GLUE / "launch.c", forms.GLUE / "bind.c"]
+SHARED_SOURCES = [*_FOR_JOBS, GLUE / "device.c", *public.SOURCES]
 HEADERS = [
     GLUE / "launch.h",
     GLUE / "arguments.h",
     *(forms.GLUE / x for x in ("entries.h", "steps.h", "public.h")),
+    *public.HEADERS,
 ]
 ENTRY_FLAGS = ["-fno-strict-aliasing"]  # TVM's C reads a number's bits through a pointer
 
@@ -37,9 +40,9 @@ def constants(target: Target) -> list[str]:
     return [*shared, f'-DTVMOPT_DRIVER="{driver.LIBRARY}"']
 
 
-def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> dict[str, str]:
-    """The two files that are written for these kernels."""
-    entries = _ENTRIES
+def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: bool = True) -> dict[str, str]:
+    """The two files that are written for these kernels. `single` adds the entries that take tensors."""
+    entries = _ENTRIES + public.INCLUDES
     if any(kernel.spec.mode == "rows" for kernel, _ in kernels):
         entries += grouping_source()
     for kernel, knobs in kernels:
@@ -54,22 +57,35 @@ def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> dict[str
         )
         entries += f"TVMOPT_GPU_JOBS({name})\n"
         entries += f"TVMOPT_GROUP_ENTRY({name}, tvmopt_group)\n" if kernel.spec.mode == "rows" else ""
+        entries += _public_entries(kernel, knobs) if single else ""
     transfers = (GLUE / "transfers.cu").read_text()
     transfers = transfers.replace('#include "arguments.h"', (GLUE / "arguments.h").read_text())
     return {"kernels.cu": transfers + device_source(kernels, target.config), "entries.c": entries}
 
 
-def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target) -> bytes:
+def _public_entries(kernel: Kernel, knobs: Knobs) -> str:
+    name, symbol = kernel.spec.name, f"{kernel.spec.name}_public"
+    return (
+        f"#define {symbol}_group tvmopt_group\n"
+        + forms.descriptor(kernel, symbol, phases=0)
+        + forms.form(kernel, None, symbol)
+        + forms.struct(
+            "tvmopt_gpu_code", f"{symbol}_code", {"kernel": f"&{name}_kernel", "waves": knobs.waves}
+        )
+        + public.record(kernel, symbol, code=f"&{symbol}_code")
+        + public.exports(kernel, symbol)
+    )
+
+
+def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: bool = False) -> bytes:
     """The shared library. It exports `<name>_jobs` for each kernel, and `<name>_group` for row kernels."""
     toolchain = Toolchain.find(target)
-    flags = [f"-I{GLUE}", f"-I{forms.GLUE}", *ffi_includes(), *constants(target)]
+    flags = [f"-I{GLUE}", f"-I{forms.GLUE}", f"-I{public.GLUE}", *ffi_includes(), *constants(target)]
     with scratch_folder() as folder:
-        for name, text in sources(kernels, target).items():
+        for name, text in sources(kernels, target, single).items():
             (folder / name).write_text(text)
         nvcc.write_image(folder / "kernels.cu", target, folder / IMAGE)
-        inputs = [
-            folder / "entries.c",
-            *(toolchain.cached_object(path, flags, folder) for path in SHARED_SOURCES),
-        ]
+        glue = SHARED_SOURCES if single else _FOR_JOBS
+        inputs = [folder / "entries.c", *(toolchain.cached_object(path, flags, folder) for path in glue)]
         toolchain.shared_library(inputs, [*flags, *ENTRY_FLAGS, f"-I{folder}"], folder / "module.so")
         return (folder / "module.so").read_bytes()

@@ -46,13 +46,14 @@ static int64_t grouping_words(const tvmopt_form *form, int64_t count) {
   return form->mode == TVMOPT_MODE_ROWS ? 1 + 6 * count : 0;
 }
 
+int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
+  int64_t width = line_width(form, shape);
+  int64_t lines = rounded_up((form->mode == TVMOPT_MODE_ROWS ? count : shape.rows) * shape.width, width);
+  return 8 * rounded_up(lines, width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / width : 1) * form->kernel->partial_width;
+}
+
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
-  int64_t words = grouping_words(form, count), width = line_width(form, shape);
-  if (form->kernel->sums) {
-    int64_t lines = rounded_up((form->mode == TVMOPT_MODE_ROWS ? count : shape.rows) * shape.width, width);
-    words += rounded_up(lines, width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / width : 1) * form->kernel->partial_width;
-  }
-  return 8 * words;
+  return 8 * grouping_words(form, count) + (form->kernel->sums ? tvmopt_partial_bytes(form, shape, count) : 0);
 }
 
 static int overlap(const span *a, const span *b) {
@@ -107,19 +108,11 @@ static int check(const tvmopt_form *form, tvmopt_call *call) {
   return TVMOPT_OK;
 }
 
-int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
-  int code = check(form, call);
-  if (code) return code;
+void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job) {
   const tvmopt_options *options = &call->options;
-  int64_t job[form->kernel->words], lines = call->shape.rows, workspace = TVMOPT_ADDRESS(options->workspace);
-  memset(job, 0, sizeof job);
+  int64_t workspace = TVMOPT_ADDRESS(options->workspace);
+  memset(job, 0, 8 * form->kernel->words);
   if (form->mode == TVMOPT_MODE_ROWS) {
-    form->kernel->group(TVMOPT_ADDRESS(call->extra), 8, call->count, call->shape.rows, workspace);
-    lines = *(const int64_t *)options->workspace;
-    if (lines < 0) {
-      call->culprit = -1 - lines;
-      return TVMOPT_BAD_ROW;
-    }
     job[TVMOPT_ROWS] = workspace + 8;
     job[TVMOPT_HEADS] = job[TVMOPT_ROWS] + 8 * call->count;
     job[TVMOPT_NEXT] = job[TVMOPT_HEADS] + 8 * call->count;
@@ -137,6 +130,23 @@ int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
   job[TVMOPT_STREAM] = (int64_t)(options->seed * 0x9E3779B97F4A7C15u + options->position * 0xD1B54A32D192ED03u);
   for (int i = 0; i < form->slot_count; i++) job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(call->slots[i]);
   if (form->hyper_count) memcpy(job + TVMOPT_SLOTS + form->slot_count, call->hyper, 8 * form->hyper_count);
+}
+
+int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
+  int code = check(form, call);
+  if (code) return code;
+  const tvmopt_options *options = &call->options;
+  int64_t job[form->kernel->words], lines = call->shape.rows;
+  if (form->mode == TVMOPT_MODE_ROWS) {
+    form->kernel->group(TVMOPT_ADDRESS(call->extra), 8, call->count, call->shape.rows,
+                        TVMOPT_ADDRESS(options->workspace));
+    lines = *(const int64_t *)options->workspace;
+    if (lines < 0) {
+      call->culprit = -1 - lines;
+      return TVMOPT_BAD_ROW;
+    }
+  }
+  tvmopt_write_job(form, call, lines, job);
   tvmopt_team team = {options->parallel, options->context, options->parallel ? options->threads : 1, form->tile,
                       form->grain};
   tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, job, 1, NULL);

@@ -54,11 +54,10 @@ int tvmopt_shape_fits(const tvmopt_form *form, tvmopt_shape shape, int64_t count
 int tvmopt_in_domain(const tvmopt_domain *domain, double value);
 int64_t tvmopt_items(const tvmopt_slot *slot, tvmopt_shape shape);
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
+int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
+/* `lines` is the number of rows, or of distinct listed ones. Of the arrays it reads `hyper` alone. */
+void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job);
 int tvmopt_step(const tvmopt_form *form, tvmopt_call *call);
-
-/* tensors.c, in modules. `arrays` are the tensors' addresses, in the entry's order. */
-int tvmopt_tensors(const tvmopt_form *form, const char *const *refusals, void *const *arrays, int64_t rows,
-                   int64_t width, int64_t count, int64_t seed, int64_t threads, int sequential);
 
 /* library.c, in static libraries. */
 size_t tvmopt_state_bytes(const tvmopt_form *form, size_t rows, size_t width);

@@ -40,5 +40,6 @@ typedef struct {
 void tvmopt_run_on(const tvmopt_team *team, const tvmopt_kernel *kernel, int64_t phases, int64_t *table,
                    int64_t count, double *gate);
 
-tvmopt_parallel_fn tvmopt_parallel; /* threads.c, in modules */
+/* threads.c, in modules. The second starts threads of its own, at most TVMOPT_MOST_THREADS. */
+tvmopt_parallel_fn tvmopt_parallel, tvmopt_spawning;
 #endif

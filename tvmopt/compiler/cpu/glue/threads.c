@@ -55,19 +55,22 @@ static void *spawned(void *data) {
   return NULL;
 }
 
+void tvmopt_spawning(void (*work)(void *), void *data, int threads, void *context) {
+  task shared = {.work = work, .data = data};
+  fegetenv(&shared.mode);
+  pthread_t helpers[TVMOPT_MOST_THREADS];
+  int started = 0;
+  while (started < threads - 1 && pthread_create(&helpers[started], NULL, spawned, &shared) == 0) started++;
+  work(data);
+  while (started--) pthread_join(helpers[started], NULL);
+}
+
 void tvmopt_parallel(void (*work)(void *), void *data, int threads, void *context) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   task shared = {.work = work, .data = data};
   fegetenv(&shared.mode);
   pthread_once(&once, find_openmp);
   if (threads > TVMOPT_MOST_THREADS) threads = TVMOPT_MOST_THREADS;
-  if (gomp_parallel && gomp_owner == getpid()) {
-    gomp_parallel(pooled, &shared, threads, 0);
-    return;
-  }
-  pthread_t helpers[TVMOPT_MOST_THREADS];
-  int started = 0;
-  while (started < threads - 1 && pthread_create(&helpers[started], NULL, spawned, &shared) == 0) started++;
-  work(data);
-  while (started--) pthread_join(helpers[started], NULL);
+  if (gomp_parallel && gomp_owner == getpid()) gomp_parallel(pooled, &shared, threads, 0);
+  else tvmopt_spawning(work, data, threads, context);
 }

@@ -15,6 +15,12 @@ typedef struct {
   int pass_count;
 } tvmopt_gpu_kernel;
 
+/* What a public entry launches. See device.c. */
+typedef struct {
+  const tvmopt_gpu_kernel *kernel;
+  int64_t waves;
+} tvmopt_gpu_code;
+
 /* What the runtime keeps for one table, in host memory. See runtime/devices/cuda/launcher.py. */
 typedef struct {
   int64_t stream;

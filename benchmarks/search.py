@@ -1,9 +1,10 @@
 """What tuning is worth on this CPU: `python -m benchmarks.search`. Markdown tables go to standard output.
 
-"families" re-times the schedule that a build would use against the default. "model" runs the search that
-XGBoost guides and a random one at equal trials. For each seed both start from the same random round. A
-candidate is measured once and that time is shared by every search that proposes it; each search's best is
-then timed afresh, so that a lucky measurement earns nothing.
+"families" times the schedule that a build would use against the default, the unscheduled kernel, a bare loop
+and stock MetaSchedule on the compute definition. "model" runs the search that XGBoost guides and a random one
+at equal trials. For each seed both start from the same random round. A candidate is measured once and that
+time is shared by every search that proposes it; each search's best is then timed afresh, so that a lucky
+measurement earns nothing.
 """
 
 import argparse
@@ -13,11 +14,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+
+from benchmarks import metaschedule, timing
 from tvmopt.builder.logs import schedule_for
 from tvmopt.compiler import targets
 from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
-from tvmopt.runtime.tools.rounds import FINAL_TURNS, fastest
+from tvmopt.runtime.bundles.bundle import Bundle, Module
+from tvmopt.runtime.process.cpus import default_threads
+from tvmopt.runtime.tools.rounds import FINAL_TURNS, SHARE_TURNS, fastest
+from tvmopt.runtime.tools.scratch import options_for
 from tvmopt.tuning import session
 from tvmopt.tuning.search import Search
 from tvmopt.tuning.task import Builder, Task
@@ -32,37 +39,64 @@ FAMILIES = [
     Spec("adamw", **BF16, weights="stochastic", state="8bit"),
     Spec("sparse_adam", mode="rows"),
 ]
-SEARCHED = ["adamw_f32", "adamw_bf16_stochastic_state_bf16"]
+SEARCHED = ["adamw_bf16_stochastic_state_8bit"]
+DEFINED = ["sgd_momentum_f32", "adamw_f32", "lamb_f32"]  # stock MetaSchedule takes minutes for some
+DEFINED_SIZE = 2**24
 METHODS = {"XGBoost": Search.propose, "Random": Search.sample}
 
 
 @contextmanager
-def bench(spec: Spec, threads: int | None) -> Iterator[tuple[Task, Builder, session.LocalRunner]]:
-    target = targets.host()
+def bench(
+    spec: Spec, threads: int | None, level: str = "host"
+) -> Iterator[tuple[Task, Builder, session.LocalRunner]]:
+    target = targets.find(level)
     with tempfile.TemporaryDirectory() as folder, closing(session.LocalRunner(target, threads)) as runner:
         task = Task(registry.find(spec.rule), spec, target, Path(folder))
         builder = Builder(task, Path(folder))
-        session.set_up(task, builder, runner)
+        runner.set_up(spec, builder.yardsticks())
         yield task, builder, runner
 
 
-def against_default(spec: Spec, logs: Path | None, threads: int | None) -> list[str]:
-    with bench(spec, threads) as (task, builder, runner):
+def over_stock(spec: Spec, module: Module, threads: int) -> float:
+    """On one float32 tensor. A definition is not in place, so it also has a second set of arrays to fill."""
+    options = options_for(registry.find(spec.rule).signature, spec, {})
+    del options["weights"], options["state"]
+    weight, grad = np.random.default_rng(0).standard_normal((2, DEFINED_SIZE), np.float32)
+    stock = metaschedule.Optimizer(spec.rule, weight, grad, threads, metaschedule.TRIALS, **options)
+    ours = Bundle(module.path.parent).create(spec.rule, [weight], threads=threads, **options)
+    runners = {
+        "stock": timing.Runner(stock.step, own_threads=True),
+        "ours": timing.Runner(lambda: ours.step([grad])),
+    }
+    times = timing.interleave(runners, SHARE_TURNS, always=runners)
+    return float(np.median(np.divide(times["stock"], times["ours"])))
+
+
+def standing(spec: Spec, logs: Path | None, threads: int | None, level: str) -> list[str]:
+    with bench(spec, threads, level) as (task, builder, runner):
         schedule = schedule_for(spec, task.target, logs)
-        _, found = runner.retime([builder.module(schedule.knobs)])
+        found = runner.rig.report(module := builder.module(schedule.knobs))
+        defined = spec.name in DEFINED and task.target == targets.host()
+        stock = f"{over_stock(spec, module, threads or default_threads()):.2f}×" if defined else ""
     low, high = found["quartiles"]
     parts = [found["default_seconds"][name] / found["seconds"][name] for name in ("large", "small")]
-    return [schedule.source, f"{found['speedup']:.2f}× ({low:.2f}–{high:.2f})", *(f"{x:.2f}×" for x in parts)]
+    return [
+        schedule.source,
+        f"{found['speedup']:.2f}× ({low:.2f}–{high:.2f})",
+        *(f"{x:.2f}×" for x in (*parts, found["over_unscheduled"])),
+        stock,
+        f"{found['share']:.0%}",
+    ]
 
 
-def against_random(spec: Spec, trials: int, seeds: int, threads: int | None) -> list[str]:
-    with bench(spec, threads) as (task, builder, runner):
+def against_random(spec: Spec, trials: int, seeds: int, threads: int | None, level: str) -> list[str]:
+    with bench(spec, threads, level) as (task, builder, runner):
         space, known = task.space, {}
         best, typical = ({method: [] for method in METHODS} for _ in range(2))
         for seed in range(seeds):
             for method, propose in METHODS.items():
-                search, tried = Search(space, seed), []
-                while left := trials - len(tried):
+                search, tried = Search(space, task.features, seed), []
+                while left := min(trials, space.builds) - len(tried):
                     candidates = propose(search, tried, min(left, session.ROUND_SIZE))
                     if new := [knobs for knobs in candidates if knobs not in known]:
                         known |= zip(new, session.try_out(new, builder, runner), strict=True)
@@ -74,7 +108,7 @@ def against_random(spec: Spec, trials: int, seeds: int, threads: int | None) -> 
     speedups = [[1 / fresh[winners.index(knobs)]["cost"] for knobs in found] for found in best.values()]
     pairs = list(zip(*speedups, strict=True))
     return [
-        f"{trials} of {space.size}",
+        f"{trials} of {space.builds}",
         *(f"{statistics.mean(found):.3f}× ({min(found):.3f}–{max(found):.3f})" for found in speedups),
         f"{sum(ours > other for ours, other in pairs)}–{sum(ours < other for ours, other in pairs)}",
         *(f"{statistics.median(found):.3f}×" for found in typical.values()),
@@ -99,17 +133,21 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--trials", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--target", default="host", help="one that this CPU runs")
     parser.add_argument("--logs", type=Path, help="tuning logs that come before the shipped ones")
     options = parser.parse_args(arguments)
     if not (0 < options.trials <= 256 and options.seeds > 0):
         parser.error("--trials must be 1 to 256, and --seeds at least 1")
-    target = targets.host()
+    target = targets.find(options.target)
     print(f"{session.LocalRunner(target, options.threads).hardware[0]}, {target.name}")
     if options.only != "model":
-        columns = ["Kernel", "Schedule", "All workloads (quartiles)", "One large array", "500 small"]
-        _heading("Speed over the default schedule", *columns)
+        default = ["Default: all workloads (quartiles)", "one large array", "500 small"]
+        others = ["Unscheduled", "Stock MetaSchedule", "Share of a bare loop"]
+        _heading(
+            "Speed of the schedule that a build takes, over others", "Kernel", "Schedule", *default, *others
+        )
         for name in options.kernel or specs:
-            _row(f"`{name}`", *against_default(specs[name], options.logs, options.threads))
+            _row(f"`{name}`", *standing(specs[name], options.logs, options.threads, target.name))
     if options.only != "families":
         _heading(
             f"Speed over the default schedule, for {options.seeds} seeds",
@@ -120,7 +158,8 @@ def main(arguments: list[str] | None = None) -> None:
             *(f"{method}: last round's median" for method in METHODS),
         )
         for name in options.kernel or SEARCHED:
-            _row(f"`{name}`", *against_random(specs[name], options.trials, options.seeds, options.threads))
+            found = against_random(specs[name], options.trials, options.seeds, options.threads, target.name)
+            _row(f"`{name}`", *found)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import Any, Never
 from .rules import Rule, registry
 from .runtime import Optimizer
 from .runtime.abi.options import MOST_THREADS, parse_integer, parse_seed
+from .runtime.abi.signature import parse_flag
 from .runtime.errors import InvalidTypeError, InvalidValueError, unknown
 from .runtime.files import parse_path, reported
 from .runtime.state.parameter import Storage
@@ -101,6 +102,7 @@ def tune(
     rows: bool = False,
     switches: Mapping[str, Any] | None = None,
     trials: int | None = None,
+    early_stop: bool = True,
     logs: PathName | None = None,
     threads: int | None = None,
     rpc: str | None = None,
@@ -112,6 +114,7 @@ def tune(
     """Search schedules for the kernels that `build` would make, and return a summary of each.
 
     trials: how many candidates each kernel's log should hold (64). An earlier run's count too.
+    early_stop: whether to stop short of that once a kernel is as fast as memory allows.
     logs: the folder for the logs. By default it is one that `create` and `build` read.
     threads: CPU threads to tune for; by default as in `create`.
     rpc: "HOST:PORT/KEY", to measure on the devices that a TVM tracker has under that key.
@@ -138,6 +141,7 @@ def tune(
     usual, most = (_EXPORTED, _MOST_EXPORTED) if exported else (_TRIALS, _MOST_TRIALS)
     count = usual if trials is None else parse_integer("trials", trials, 1, most)
     threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
+    early_stop = parse_flag("early_stop", early_stop)
     folder = _path("logs", logs) or user_folder()
     if not (progress is None or callable(progress)):
         raise InvalidTypeError(f"progress is {progress!r}, expected a function")
@@ -161,7 +165,7 @@ def tune(
                 with reported("write tuning logs to", folder):
                     folder.mkdir(parents=True, exist_ok=True)
                 for task in own:
-                    session.tune(task, runner, count, progress or (lambda *_: None))
+                    session.tune(task, runner, count, early_stop, progress or (lambda *_: None))
     return [task.summary() for own in tasks for task in own]
 
 

@@ -141,11 +141,13 @@ def test_build_tunes_first_with_the_same_logs(cli, builds, monkeypatch):
         assert (options["trials"], options["rpc"], options["logs"].name) == (5, "127.0.0.1:1/key", "logs")
         options["progress"]("lion_f32", 1, 5)
         result = {"kernel": "lion_f32", "target": "host", "trials": 5, "failed": 0, "knobs": {"lanes": 8}}
-        return [{**result, "kept": True, "speedup": 1.25, "log": "logs/lion.json"}]
+        standing = {"speedup": 1.25, "over_unscheduled": 3, "share": 0.98, "stopped": "memory is the limit"}
+        return [{**result, **standing, "kept": True, "log": "logs/lion.json"}]
 
     monkeypatch.setattr(tvmopt, "tune", tune)
     printed = cli(*"build lion -o out --tune --trials 5 --logs logs --rpc 127.0.0.1:1/key".split())
-    assert "1.25x  lanes=8" in printed and builds[0][3].name == "logs"
+    assert "1.25x 3.00x 98% lanes=8" in " ".join(printed.split()) and builds[0][3].name == "logs"
+    assert "lion_f32 on host stopped early because memory is the limit." in printed
 
 
 def test_interrupted_tuning_says_how_to_resume(cli, monkeypatch):

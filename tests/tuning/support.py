@@ -4,9 +4,12 @@ from pathlib import Path
 import tvmopt
 from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
+from tvmopt.compiler.front.kernel import describe
+from tvmopt.rules import registry
+from tvmopt.runtime.abi.spec import Spec
 
 HOST = targets.host()
-SPACE = Space(HOST)
+SPACE = Space(HOST, describe(registry.find("sgd"), Spec("sgd")).layout)
 PLAIN = {"switches": {"momentum": False}}
 
 

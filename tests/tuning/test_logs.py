@@ -73,11 +73,11 @@ def test_the_targets_own_folder_may_be_named(tmp_path):
 
 def test_tuning_keeps_a_shipped_schedule_that_no_candidate_beats(tmp_path, monkeypatch):
     def retime(runner, finalists):
-        shipped = [x.schedules[spec]["knobs"] for x in finalists].index(asdict(knobs))
-        return shipped, {"kept": True, "speedup": 1.1}
+        assert asdict(knobs) in [x.schedules[spec]["knobs"] for x in finalists]
+        return {"knobs": asdict(knobs), "kept": True, "speedup": 1.1}
 
-    spec, knobs = Spec("sgd"), replace(SPACE.default, unroll=4)
-    write(logs.SHIPPED, spec, unroll=4)
+    spec, knobs = Spec("sgd"), replace(SPACE.default, unroll=4, tile=1 << 16)
+    write(logs.SHIPPED, spec, unroll=4, tile=1 << 16)
     monkeypatch.setattr(LocalRunner, "retime", retime)
     assert knobs not in tried(tune_sgd(tmp_path, 1))
     assert chosen(spec, tmp_path) == logs.Schedule(knobs, "tuned (user's log)")
@@ -111,6 +111,7 @@ def test_a_log_saved_on_windows_with_a_remark_opens(tmp_path):
         ('"kept"', '"kep"', "lacks 'kept'"),
         ('"rule": "adamw"', '"rule": "sgd"', "log of sgd_f32"),
         ('"states": 2', '"states": null', "states"),
+        ('"kept"', '"share": "most", "kept"', "share is not a positive number"),
     ],
 )
 def test_a_damaged_or_newer_log_is_named_and_left(tmp_path, old, new, message):

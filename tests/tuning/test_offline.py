@@ -1,14 +1,20 @@
 import json
 import subprocess
 import sys
+from dataclasses import asdict, replace
 
 import pytest
 
 import tvmopt
-from tvmopt.runtime.tools.rounds import time_round
+from tvmopt.builder import bundle
+from tvmopt.builder.logs import Schedule
+from tvmopt.rules import registry
+from tvmopt.runtime.abi.spec import Spec
+from tvmopt.runtime.tools.rounds import ROUND, time_round
 from tvmopt.tuning.search import Search
+from tvmopt.tuning.task import Task
 
-from .support import PLAIN, SPACE, read_log, tried, tune_sgd
+from .support import HOST, PLAIN, SPACE, read_log, tried, tune_sgd
 
 RUNTIME_ALONE = """
 import pathlib, sys
@@ -33,10 +39,12 @@ def test_imported_times_train_the_model_for_the_next_round(tmp_path, monkeypatch
 
     earlier = tried(first)
     again = json.loads(time_round(folder, tmp_path / "second.json").read_text())["kernels"]["sgd_f32"]
+    assert first["share"] > 0 and first["over_unscheduled"] > 0
     winner, *new = (SPACE.knobs(trial["knobs"]) for trial in again["trials"])
     assert winner == SPACE.knobs(times["winner"]["knobs"])
     for _ in range(2):
-        assert tried(tune_sgd(logs, None, import_times=tmp_path / "second.json")) == [*earlier, *new]
+        found = tried(tune_sgd(logs, None, import_times=tmp_path / "second.json"))
+        assert found == list(dict.fromkeys([*earlier, winner, *new]))
     assert len(new) == 2
 
 
@@ -63,6 +71,15 @@ def test_times_that_do_not_fit_are_refused_whole(tmp_path):
         1,
         1,
     ]
+
+
+def test_a_round_with_no_bare_loop_or_run_time_values_is_timed_as_older_releases_did(tmp_path):
+    task = Task(registry.find("sgd"), Spec("sgd"), HOST, tmp_path)
+    schedules = [SPACE.default, SPACE.unscheduled, replace(SPACE.default, unroll=2, tile=1 << 16)]
+    modules = [(HOST, [(task.kernel, Schedule(knobs, ROUND + task.digest))]) for knobs in schedules]
+    bundle.write(modules, tmp_path / "round")
+    result = tune_sgd(tmp_path, None, import_times=time_round(tmp_path / "round"))
+    assert result["share"] is None and read_log(result)["winner"]["knobs"] == asdict(schedules[2])
 
 
 def test_an_ordinary_bundle_is_not_a_round(adamw_bundle):

@@ -20,7 +20,9 @@ from .support import HOST, tried, tune_sgd
 @pytest.fixture
 def farm(monkeypatch):
     sources = rpc.runtime_sources()
-    sources["tools/rounds.py"] += b"FOOTPRINT, FINAL_TURNS = 1 << 20, 5\n"  # the devices' own copy
+    sources["tools/rounds.py"] += (
+        b"FOOTPRINT, FINAL_TURNS, _SHORTEST = 1 << 20, 5, 1e-9\n"  # the devices' own copy
+    )
     monkeypatch.setattr(rpc, "runtime_sources", lambda: sources)
     program = os.path.join(os.path.dirname(__file__), "servers.py")
     with subprocess.Popen([sys.executable, program], stdout=subprocess.PIPE) as process:
@@ -58,7 +60,7 @@ def test_every_device_measures_and_one_may_drop_out(farm, tmp_path, monkeypatch)
     options = {"rpc": farm.address, "threads": 1}
     result = tune_sgd(tmp_path, 4, **options, progress=unplug(farm.servers[0], 2))
     assert sorted(map(measured.count, set(measured))) == [1, 3]
-    assert result["failed"] == 0 and result["speedup"] and len(set(tried(result))) == 4
+    assert result["failed"] == 0 and result["speedup"] and result["share"] and len(set(tried(result))) == 4
 
     farm.wait(1)
     with pytest.raises(tvmopt.DeviceError, match="no device with the key 'board' is left"):

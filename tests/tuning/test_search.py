@@ -12,6 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 from tvmopt.tuning import search
+from tvmopt.tuning.features import Features
 from tvmopt.tuning.search import Search
 
 from .support import HOST, SPACE
@@ -20,14 +21,18 @@ from .support import HOST, SPACE
 def cost(knobs):
     """Each step away from a knob's second value costs 2%."""
     return 1 + sum(
-        0.02 * abs(values.index(getattr(knobs, name)) - 1) for name, values in SPACE.values.items()
+        0.02 * abs(values.index(getattr(knobs, name)) - 1) for name, values in SPACE.compiled.items()
     )
 
 
+def searcher(space=SPACE, seed=0):
+    return Search(space, Features(space, lambda knobs: {"elements": knobs.lanes * knobs.unroll}), seed)
+
+
 def run(method, seed, rounds, space=SPACE):
-    searcher, trials = Search(space, seed), []
+    own, trials = searcher(space, seed), []
     for _ in range(rounds):
-        trials += [{"knobs": asdict(k), "cost": cost(k)} for k in method(searcher, trials, 8)]
+        trials += [{"knobs": asdict(k), "cost": cost(k)} for k in method(own, trials, 8)]
     return trials
 
 
@@ -51,16 +56,16 @@ def test_mutation_changes_one_knob(monkeypatch):
 
     monkeypatch.setattr(search._ChangeOneKnob._cls, "apply", watched)
     run(Search.propose, 0, 2)
-    assert {tuple(change) for change in changes} == {(place,) for place in range(len(SPACE.values))}
+    assert {tuple(change) for change in changes} == {(place,) for place in range(len(SPACE.compiled))}
 
 
 def test_a_small_space_is_covered_once_and_runs_out():
     small = Space(HOST)
     small.values = {name: small.values[name] for name in ("unroll", "prefetch")} | {
-        "tile": [SPACE.default.tile]
+        "lanes": [SPACE.default.lanes]
     }
-    trials = run(Search.propose, 0, math.ceil(small.size / 8) + 1, small)
-    assert len({small.knobs(trial["knobs"]) for trial in trials}) == len(trials) == small.size
+    trials = run(Search.propose, 0, math.ceil(small.builds / 8) + 1, small)
+    assert len({small.knobs(trial["knobs"]) for trial in trials}) == len(trials) == small.builds
 
 
 @pytest.mark.parametrize("name", [*targets.PRESETS])
@@ -69,13 +74,10 @@ def test_each_space_holds_its_default(name):
     assert all(value in space.values[knob] for knob, value in asdict(space.default).items())
 
 
-def test_records_are_metaschedules_own():
-    searcher = Search(SPACE)
-    [trial, *_] = run(Search.sample, 0, 1)
-    workload = ms.database.Workload.from_json(searcher.workload)
-    record = ms.database.TuningRecord.from_json(searcher.record(trial), workload)
-    assert search._noted(record.as_measure_candidate().sch) == trial["knobs"]
-    assert math.isclose(float(record.run_secs[0]), trial["cost"], rel_tol=1e-6)
+def test_no_trial_is_spent_on_the_default_or_on_a_run_time_knob():
+    tried = [SPACE.knobs(trial["knobs"]) for trial in run(Search.propose, 0, 2)]
+    assert SPACE.default not in tried and SPACE.run_time.keys() == {"tile", "grain"}
+    assert {(knobs.tile, knobs.grain) for knobs in tried} == {(SPACE.default.tile, SPACE.default.grain)}
 
 
 def test_the_process_is_left_as_found(tmp_path, monkeypatch, capfd):

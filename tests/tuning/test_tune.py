@@ -1,14 +1,16 @@
 import json
 import os
+import re
 import signal
-from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 import tvmopt
+from benchmarks import retune
 from benchmarks import search as benchmark
-from tvmopt.builder import bundle
+from tvmopt.builder import bundle, logs
+from tvmopt.builder.log import Log
 from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import State, rule
 from tvmopt.runtime.abi.spec import Spec
@@ -20,7 +22,7 @@ from .support import HOST, PLAIN, SPACE, read_log, tried, tune_sgd
 
 
 def test_tuning_resumes_after_ctrl_c_and_builds_use_its_winner(tmp_path, monkeypatch):
-    features = search._KnobFeatures._cls.extract_from
+    features = search._Extractor._cls.extract_from
 
     def interrupt(*arguments):
         patch.undo()
@@ -28,7 +30,7 @@ def test_tuning_resumes_after_ctrl_c_and_builds_use_its_winner(tmp_path, monkeyp
         return features(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(search._KnobFeatures._cls, "extract_from", interrupt)
+        patch.setattr(search._Extractor._cls, "extract_from", interrupt)
         tune_sgd(None, 10)
     [path] = (tmp_path / "cache").rglob("*.json")
     first = json.loads(path.read_text())
@@ -40,7 +42,8 @@ def test_tuning_resumes_after_ctrl_c_and_builds_use_its_winner(tmp_path, monkeyp
     assert (result["resumed"], result["trials"], result["failed"], result["kept"]) == (8, 10, 0, True)
     assert reports == [("sgd_f32", 8, 10), ("sgd_f32", 10, 10)]
     assert read_log(result)["trials"][:8] == first["trials"] and len(set(tried(result))) == 10
-    assert SPACE.knobs(result["knobs"]) in tried(result)
+    assert SPACE.build(result["knobs"]) in [*tried(result), SPACE.default]
+    assert "record" not in first["trials"][0] and rounds.cpu_name() in first["hardware"][0]
 
     folder = tvmopt.build("sgd", tmp_path / "bundle", **PLAIN)
     [module] = json.loads((folder / "manifest.json").read_text())["modules"]
@@ -63,7 +66,7 @@ def test_tuning_resumes_after_ctrl_c_and_builds_use_its_winner(tmp_path, monkeyp
 )
 def test_other_layouts_tune(tmp_path, name, variants, kernels):
     results = tvmopt.tune(name, **variants, trials=1, logs=tmp_path)
-    assert [(result["trials"], result["failed"]) for result in results] == [(1, 0)] * kernels
+    assert [(x["trials"], x["failed"], x["share"] > 0) for x in results] == [(1, 0, True)] * kernels
 
 
 def scaled(factor):
@@ -91,10 +94,12 @@ def miscompile(monkeypatch):
     def sabotage(wrong, unbuildable=None):
         def written(modules, folder, built):
             [(target, [(kernel, schedule)])] = modules
+            if schedule.source == rounds.BARE:
+                return write(modules, folder)
             if schedule.knobs == unbuildable:
                 raise tvmopt.BuildError("the compiler gave up")
             kernel = describe(scaled(2.000001), kernel.spec) if schedule.knobs in wrong else kernel
-            write([(target, [(kernel, schedule)])], folder)
+            return write([(target, [(kernel, schedule)])], folder)
 
         monkeypatch.setattr(bundle, "write", written)
 
@@ -103,17 +108,17 @@ def miscompile(monkeypatch):
 
 
 def test_wrong_and_unbuildable_candidates_never_win(tmp_path, miscompile):
-    wrong, unbuildable, right = search.Search(SPACE).propose([], 3)
+    wrong, unbuildable, right = search.Search(SPACE, None).propose([], 3)
     miscompile([wrong], unbuildable)
     [result] = tvmopt.tune(scaled(2), trials=3, logs=tmp_path)
     log = read_log(result)
     assert [trial.get("error") for trial in log["trials"]] == [rounds.WRONG, "the compiler gave up", None]
-    assert result["failed"] == 2 and log["winner"]["knobs"] == asdict(right)
+    assert result["failed"] == 2 and SPACE.build(log["winner"]["knobs"]) in (right, SPACE.default)
 
 
 @pytest.mark.parametrize("message", ["no candidate for own_f32 was measured", "the default schedule"])
 def test_a_run_that_measured_nothing_is_an_error(tmp_path, miscompile, message):
-    miscompile(search.Search(SPACE).propose([], 1) if "candidate" in message else [SPACE.default])
+    miscompile(search.Search(SPACE, None).propose([], 1) if "candidate" in message else [SPACE.default])
     with pytest.raises(tvmopt.BuildError, match=message):
         tvmopt.tune(scaled(2), trials=1, logs=tmp_path)
     assert not list(tmp_path.rglob("*.json"))
@@ -135,24 +140,13 @@ def test_a_winner_is_kept_only_beyond_noise(rng, factors, noise, kept):
     assert rounds.verdict(default, candidate * np.array(factors)[:, None])["kept"] is kept
 
 
-def test_costs_follow_the_time_of_each_candidate_while_the_machine_drifts(monkeypatch):
-    with benchmark.bench(benchmark.Spec("sgd"), 1) as (task, builder, runner):
-        modules = builder.modules([replace(SPACE.default, unroll=unroll) for unroll in (2, 4)])
-        shares = {modules[0].path: 0.5, modules[1].path: 2}
-        drift = iter(np.geomspace(1, 2, 200))
-        monkeypatch.setattr(rounds.Rig, "_seconds", lambda _, k, *__: next(drift) * shares.get(k.library, 1))
-        assert [result["cost"] for result in runner.measure(modules)] == pytest.approx([0.5, 2], rel=0.01)
-        drift = iter(np.ones(1000))
-        place, verdict = runner.retime(modules[::-1])
-    assert (place, verdict["speedup"], verdict["kept"]) == (1, 2, True)
-
-
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"trials": 0}, ValueError, "trials is 0"),
         ({"trials": 10**9}, ValueError, "expected 1 to 10000"),
         ({"trials": "8"}, TypeError, "expected an integer"),
+        ({"early_stop": "no"}, TypeError, "expected True or False"),
         ({"threads": 0}, ValueError, "threads"),
         ({"dtype": "bf16"}, TypeError, "did you mean 'dtypes'"),
         ({"logs": 3}, TypeError, "expected a path"),
@@ -173,9 +167,39 @@ def test_bad_input(tmp_path, monkeypatch, options, error, message):
     assert isinstance(caught.value, tvmopt.Error) and not list(tmp_path.iterdir())
 
 
+def test_a_kernel_as_fast_as_memory_stops_early_until_told_to_go_on(tmp_path, monkeypatch):
+    shares = iter([0.9, 0.98])
+    monkeypatch.setattr(session, "ROUND_SIZE", 1)
+    monkeypatch.setattr(session, "AT_THE_LIMIT", 0.97)
+    monkeypatch.setattr(session.LocalRunner, "share", lambda *_: next(shares))
+    result = tune_sgd(tmp_path, 4)
+    assert result["trials"] == 2 and re.match("memory is the limit.* 98% of a bare loop", result["stopped"])
+    assert tune_sgd(tmp_path, 4) == {**result, "resumed": 2}
+    result = tune_sgd(tmp_path, 4, early_stop=False)
+    assert (result["trials"], result["stopped"]) == (4, None)
+
+
+@pytest.mark.skipif(HOST.name not in ("x86-64-v3", "x86-64-v4"), reason="needs AVX2")
+def test_a_lower_level_is_tuned_here_and_its_shipped_logs_replaced(capsys, monkeypatch):
+    stale = logs.SHIPPED / "x86-64-v2/lion_f32.json"
+    stale.parent.mkdir(parents=True)
+    stale.write_text("of an older kernel")
+    monkeypatch.setattr(retune, "KERNELS", [Spec("sgd")])
+    retune.main(["x86-64-v2", "--trials", "1"])
+    [path] = stale.parent.iterdir()
+    log = Log.read(path)
+    assert (log.target, log.default["lanes"], len(log.trials)) == ("x86-64-v2", 8, 1)
+    assert re.search(r"\(family \d+, model \d+\), threads: 1", log.hardware[0])
+    assert re.search(r"sgd_f32 +x86-64-v2 +1 +0 ", capsys.readouterr().out)
+
+
+@pytest.mark.slow
 def test_the_benchmark_prints_both_tables(capsys, monkeypatch):
     monkeypatch.setattr(session, "ROUND_SIZE", 1)
-    monkeypatch.setattr(benchmark, "FINAL_TURNS", 1)
-    benchmark.main(["--kernel", "lion_f32", "--trials", "2", "--seeds", "1"])
+    for name, value in {"FINAL_TURNS": 1, "SHARE_TURNS": 1, "DEFINED_SIZE": 4096}.items():
+        monkeypatch.setattr(benchmark, name, value)
+    monkeypatch.setattr(benchmark.metaschedule, "TRIALS", 1)
+    benchmark.main(["--kernel", "sgd_momentum_f32", "--trials", "2", "--seeds", "1", "--threads", "1"])
     printed = capsys.readouterr().out
-    assert "| `lion_f32` | default | " in printed and f"| `lion_f32` | 2 of {SPACE.size} | " in printed
+    assert re.search(r"`sgd_momentum_f32` \| default \| .*\) (\| [\d.]+× ){4}\| \d+% \|", printed)
+    assert f"| `sgd_momentum_f32` | 2 of {SPACE.builds} | " in printed

@@ -28,12 +28,13 @@ class Log:
     hardware: list[str] = field(default_factory=list)
     winner: dict[str, Any] | None = None  # knobs, and the re-timing's verdict
     settled: bool = False  # whether the winner was chosen with all the trials known
-    workload: Any = None  # MetaSchedule's, which its records refer to
-    trials: list[dict[str, Any]] = field(default_factory=list)  # knobs, record, and a cost or an error
+    stopped: str | None = None  # why the search ended before its trials were spent
+    trials: list[dict[str, Any]] = field(default_factory=list)  # knobs, and a cost or an error
 
     def write(self, path: Path) -> None:
         """A line for each field and each trial."""
         content = {"kind": _KIND, "format": FORMAT, **vars(self), "spec": vars(self.spec)}
+        content["workload"] = None  # older releases look for the field, and never read it
         trials = ",\n".join(json.dumps(trial, separators=(",", ":")) for trial in self.trials)
         lines = [f'"{name}": {json.dumps(value)},\n' for name, value in content.items() if name != "trials"]
         with replacing(path) as temporary:
@@ -42,12 +43,14 @@ class Log:
     @classmethod
     def read(cls, path: Path) -> "Log":
         with opened(path, _KIND, FORMAT, "delete it, or tune into another folder") as content:
+            content.setdefault("stopped", None)
             known = {field.name: content[field.name] for field in fields(cls)}
             log = cls(**{**known, "spec": Spec(**tupled(content["spec"]))})
             expect(log.spec.file_name(path.suffix) == path.name, f"it is the log of {log.spec.name}")
             expect(log.spec.dtype in DTYPES and log.spec.state in STATES, "its dtypes are unknown")
             expect(type(log.states) is int, "states is not an integer")
             expect(isinstance(log.hardware, list) and set(map(type, log.hardware)) <= {str}, "no hardware")
+            expect(isinstance(log.stopped, str | None), "stopped is not text")
             _check_knobs(log.default)
             check_results(log.trials, log.winner)
             return log
@@ -92,3 +95,5 @@ def check_results(trials: Any, winner: Any) -> None:
     if winner is not None:
         _check_knobs(winner["knobs"])
         expect(type(winner["kept"]) is bool and _is_positive(winner["speedup"]), "the winner has no verdict")
+        for figure in ("share", "over_unscheduled"):  # older logs lack them
+            expect(_is_positive(winner.get(figure, 1)), f"the winner's {figure} is not a positive number")

@@ -22,8 +22,27 @@ class Space:
         return self._backend.unscheduled(self._lanes)
 
     @property
-    def size(self) -> int:
-        return math.prod(map(len, self.values.values()))
+    def streaming(self) -> list[Any]:
+        return self._backend.streaming(self._lanes)
+
+    @property
+    def run_time(self) -> dict[str, list[int]]:
+        """The values of the knobs that each call passes, in the order of its arguments."""
+        return {x: self.values.get(x, [getattr(self.default, x)]) for x in self.default.run_time}
+
+    @property
+    def compiled(self) -> dict[str, list[int]]:
+        """The values of the other knobs, each of which needs a build."""
+        return {name: values for name, values in self.values.items() if name not in self.default.run_time}
+
+    @property
+    def builds(self) -> int:
+        """How many there are to try, beside the default."""
+        return math.prod(map(len, self.compiled.values())) - 1
+
+    def build(self, stored: Mapping[str, int]) -> Any:
+        """As `knobs`, but with the default's run-time values."""
+        return self.knobs({name: value for name, value in stored.items() if name in self.compiled})
 
     def knobs(self, stored: Mapping[str, int]) -> Any:
         """Knobs from a log. One that is missing, or has a value that is not offered, takes the default."""

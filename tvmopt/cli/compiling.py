@@ -95,6 +95,9 @@ def tune(
     rows: WithRows = False,
     switches: Switches = None,
     trials: Trials = None,
+    all_trials: Annotated[
+        bool, Option("--no-early-stop", help="Go on when a kernel is as fast as memory allows.")
+    ] = False,
     logs: Logs = None,
     threads: Threads = None,
     rpc: Rpc = None,
@@ -114,6 +117,7 @@ def tune(
         _targets(targets),
         Selection.parse(signatures, dtypes, grad_dtypes, weights, state, rows, switches),
         trials=trials,
+        early_stop=not all_trials,
         logs=logs,
         threads=threads,
         rpc=rpc,
@@ -124,19 +128,28 @@ def tune(
         output.as_json(results)
         return
     if import_times or not export_round:
-        _show_tuning(results)
+        show_tuning(results)
     if export_round:
         output.line(f"Exported to {export_round}. Run `tvmopt time` on it, on the target machine.")
 
 
-def _show_tuning(results: list[dict[str, Any]]) -> None:
-    numeric = ["trials", "failed", "best/default"]
+def show_tuning(results: list[dict[str, Any]]) -> None:
+    figures = {
+        "best/default": ("speedup", "{:.2f}x"),
+        "over unscheduled": ("over_unscheduled", "{:.2f}x"),
+        "of bare loop": ("share", "{:.0%}"),
+    }
+    numeric = ["trials", "failed", *figures]
     rows = [
-        [x["kernel"], x["target"], x["trials"], x["failed"], f"{x['speedup']:.2f}x" if x["speedup"] else "-"]
+        [x["kernel"], x["target"], x["trials"], x["failed"]]
+        + [form.format(x[key]) if x[key] else "-" for key, form in figures.values()]
         + [knobs(x["knobs"]) if x["kept"] else "default"]
         for x in results
     ]
     output.table(["kernel", "target", *numeric, "schedule"], rows, numeric)
+    for x in results:
+        if x["stopped"]:
+            output.line(f"{x['kernel']} on {x['target']} stopped early because {x['stopped']}.")
     for folder in dict.fromkeys(Path(x["log"]).parent for x in results):
         output.line(f"Logs: {folder}")
 
@@ -205,7 +218,7 @@ def build(
 
 def _show_build(report: dict[str, Any], as_source: bool) -> None:
     if report["tuning"]:
-        _show_tuning(report["tuning"])
+        show_tuning(report["tuning"])
     what = f"{counted(len(report['kernels']), 'kernel')} for {', '.join(report['targets'])}"
     if as_source:
         output.line(f"Wrote the source of {what}. Run `make` in {report['folder']} on the board.")

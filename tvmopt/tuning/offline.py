@@ -7,26 +7,25 @@ from typing import Any
 
 from ..builder import bundle
 from ..builder.log import check_results, expect, opened
-from ..builder.logs import Schedule
 from ..builder.publishing import check_destination
 from ..runtime.errors import InvalidValueError
-from ..runtime.tools.rounds import ROUND, TIMES, TIMES_FORMAT, TIMES_KIND
+from ..runtime.tools.rounds import TIMES, TIMES_FORMAT, TIMES_KIND
 from .task import Task
 
 
 def export_round(tasks: Sequence[Task], count: int, folder: Path) -> None:
     """The tasks share a target. Module i holds every task's i-th schedule, in `time_round`'s order."""
     check_destination(folder)
-    columns = [
-        [(task.kernel, Schedule(knobs, ROUND + task.digest)) for knobs in _schedules(task, count)]
-        for task in tasks
-    ]
+    columns = [[*map(task.entry, _schedules(task, count))] for task in tasks]
+    columns += {task.bare_entries[0][0].spec: task.bare_entries for task in tasks}.values()
     rows = itertools.zip_longest(*columns)
     bundle.write([(tasks[0].target, [entry for entry in row if entry]) for row in rows], folder)
 
 
 def _schedules(task: Task, count: int) -> list[Any]:
-    candidates = dict.fromkeys([*task.incumbents, *task.search.propose(task.log.trials, count)])
+    # With nothing left to try, the default's run-time values are still worth a round.
+    new = task.search.propose(task.log.trials, count) or [task.space.default]
+    candidates = dict.fromkeys([*task.incumbents, *new])
     return [task.space.default, task.space.unscheduled, *candidates]
 
 

@@ -163,8 +163,8 @@ class RemoteRunner:
         futures = {device: _started(device.ask, method, _packed(share)) for device, share in shares.items()}
         return self._gather(futures, REQUEST_LIMIT)
 
-    def set_up(self, spec: Spec, default: Module, unscheduled: Module) -> None:
-        self._ask("set_up", dict.fromkeys(self._devices, (default, unscheduled)))
+    def set_up(self, spec: Spec, yardsticks: Sequence[Module]) -> None:
+        self._ask("set_up", dict.fromkeys(self._devices, yardsticks))
 
     def measure(self, modules: Sequence[Module]) -> list[dict[str, Any]]:
         results: dict[int, dict[str, Any]] = {}
@@ -176,11 +176,17 @@ class RemoteRunner:
                 results.update(zip(shares[device], timed, strict=True))
         return [results[place] for place in range(len(modules))]
 
-    def retime(self, finalists: Sequence[Module]) -> tuple[int, dict[str, Any]]:
-        while not (answers := self._ask("retime", {self._devices[0]: finalists})):
+    def _ask_one(self, method: str, modules: Sequence[Module]) -> Any:
+        while not (answers := self._ask(method, {self._devices[0]: modules})):
             pass
-        [(place, verdict)] = answers.values()
-        return place, verdict
+        [answer] = answers.values()
+        return answer
+
+    def share(self, module: Module) -> float:
+        return self._ask_one("share", [module])
+
+    def retime(self, finalists: Sequence[Module]) -> dict[str, Any]:
+        return self._ask_one("retime", finalists)
 
     def close(self) -> None:
         for device in self._devices:

@@ -2,15 +2,14 @@
 
 Kernels are emitted already scheduled, so the module that MetaSchedule transforms is one empty block, and a
 trace samples each knob and notes it there. The search keeps nothing between rounds: the trials are its state.
+It sees only the knobs that need a build; `Rig.retime` times the others.
 """
 
-import itertools
 import logging
-import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -28,11 +27,13 @@ from ..builder.space import Space
 WARM_UP = 8  # measured trials that the model needs; until then candidates are random
 _EXPLORED = 8  # one candidate in this many stays random, lest the model never learn of what it dislikes
 _POPULATION = 96
+_FIRST_CHANGES = 2  # from the default to a random candidate: most of a large space is far slower than that
 _FAILED = 1e10  # MetaSchedule's cost for a trial that failed
 # Costs differ by a few percent, which the default `gamma` would refuse to split on.
 _TREES = XGBConfig(max_depth=3, gamma=1e-5, eta=0.2, nthread=1)
 
 Trials = Sequence[Mapping[str, Any]]
+Features = Callable[[Any], Sequence[float]]  # of knobs
 
 
 def tune_context(module: Any, target: Any, generator: Any, strategy: Any, seed: int) -> Any:
@@ -47,26 +48,21 @@ def _samples(trace: Any) -> list[Any]:
     return [inst for inst in trace.insts if inst.kind.name == "SampleCategorical"]
 
 
-def _noted(schedule: Any) -> dict[str, int]:
-    notes = schedule.mod["main"].body.block.annotations
-    return {str(name): int(value) for name, value in notes.items()}
+def _noted(space: Space, schedule: Any) -> Any:
+    places = schedule.mod["main"].body.block.annotations
+    return space.knobs({name: values[int(places[name])] for name, values in space.compiled.items()})
 
 
 @derived_object
-class _KnobFeatures(ms.feature_extractor.PyFeatureExtractor):
-    """The logarithm of each knob and of each product of two. The stock features can't see the knobs."""
+class _Extractor(ms.feature_extractor.PyFeatureExtractor):
+    """The stock one would see only the empty block."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+    def __init__(self, space: Space, features: Features) -> None:
+        self._space, self._features = space, features
 
     def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
-        features = []
-        for candidate in candidates:
-            knobs = _noted(candidate.sch)
-            sizes = [math.log2(max(knobs[name], 0.5)) for name in self._names]
-            row = sizes + [a + b for a, b in itertools.combinations(sizes, 2)]
-            features.append(tvm.runtime.tensor(np.array([row], np.float32)))
-        return features
+        rows = (self._features(_noted(self._space, candidate.sch)) for candidate in candidates)
+        return [tvm.runtime.tensor(np.array([row], np.float32)) for row in rows]
 
 
 @derived_object
@@ -91,20 +87,11 @@ class _ChangeOneKnob(ms.mutator.PyMutator):
 
 
 class Search:
-    def __init__(self, space: Space, seed: int = 0) -> None:
-        self._space, self._seed = space, seed
+    def __init__(self, space: Space, features: Features, seed: int = 0) -> None:
+        self._space, self._features, self._seed = space, features, seed
         block = s_tir.SBlock([], [], [], "root", tirx.Evaluate(0))
         function = tirx.PrimFunc([], s_tir.SBlockRealize([], True, block))
         self._module = tvm.IRModule({"main": function.with_attr({"global_symbol": "main", "s_tir": True})})
-        self._workload = ms.database.Workload(self._module)
-
-    @property
-    def workload(self) -> Any:
-        return self._workload.as_json()
-
-    def record(self, trial: Mapping[str, Any]) -> Any:
-        """MetaSchedule's JSON record of a trial."""
-        return self._record(trial, self._replayed(trial)).as_json()
 
     def propose(self, trials: Trials, count: int) -> list[Any]:
         """Knobs that no trial has tried. There are fewer than `count` only if the space runs out."""
@@ -118,46 +105,42 @@ class Search:
         return chosen + self.sample([*trials, *pending], count - len(chosen))
 
     def sample(self, trials: Trials, count: int) -> list[Any]:
-        """Untried knobs, at random."""
-        tried = {self._space.knobs(trial["knobs"]) for trial in trials}
-        chance = self._chance(trials)
+        """Untried knobs: a few random changes from the default, and more while they lead to tried ones."""
+        tried, chance, values = self._tried(trials), self._chance(trials), self._space.compiled
         chosen: list[Any] = []
-        while len(chosen) < count and len(tried) < self._space.size:
-            schedule = Schedule(self._module, seed=chance.randrange(1, 1 << 30))
-            knobs = self._space.knobs(_noted(self._decide(schedule)))
-            if knobs not in tried:
-                tried.add(knobs)
-                chosen.append(knobs)
+        while len(chosen) < count and len(tried) <= self._space.builds:
+            knobs, changes = self._space.default, 0
+            while changes < _FIRST_CHANGES or knobs in tried:
+                name = chance.choice(list(values))
+                knobs, changes = replace(knobs, **{name: chance.choice(values[name])}), changes + 1
+            tried.add(knobs)
+            chosen.append(knobs)
         return chosen
+
+    def _tried(self, trials: Trials) -> set[Any]:
+        return {self._space.default, *(self._space.build(trial["knobs"]) for trial in trials)}
 
     def _chance(self, trials: Trials) -> random.Random:
         return random.Random(f"{self._seed} {len(trials)}")
 
     def _decide(self, schedule: Any, knobs: Any = None) -> Any:
         block = schedule.get_sblock("root")
-        for name, values in self._space.values.items():
+        for name, values in self._space.compiled.items():
             decision = None if knobs is None else values.index(getattr(knobs, name))
-            value = schedule.sample_categorical(values, [1.0] * len(values), decision)
-            schedule.annotate(block, name, value)
+            place = schedule.sample_categorical([*range(len(values))], [1.0] * len(values), decision)
+            schedule.annotate(block, name, place)
         return schedule
-
-    def _replayed(self, trial: Mapping[str, Any]) -> Any:
-        """From the knobs, not the stored trace, which is tied to the space as it was."""
-        return self._decide(Schedule(self._module), self._space.knobs(trial["knobs"]))
-
-    def _record(self, trial: Mapping[str, Any], schedule: Any) -> Any:
-        return ms.database.TuningRecord(schedule.trace, self._workload, [float(trial.get("cost", _FAILED))])
 
     def _evolve(self, trials: Trials, count: int) -> list[Any]:
         """Untried knobs, the model's favourite first."""
         context, database = self._context(self._chance(trials)), ms.database.MemoryDatabase()
-        database.commit_workload(self._module)
-        schedules = [self._replayed(trial) for trial in trials]
-        records = [self._record(*pair) for pair in zip(trials, schedules, strict=True)]
-        for record in records:
-            database.commit_tuning_record(record)
+        workload, known = database.commit_workload(self._module), [*trials, {"knobs": {}, "cost": 1}]
+        schedules = [self._decide(Schedule(self._module), self._space.build(x["knobs"])) for x in known]
+        costs = [[float(trial.get("cost", _FAILED))] for trial in known]
+        for schedule, cost in zip(schedules, costs, strict=True):
+            database.commit_tuning_record(ms.database.TuningRecord(schedule.trace, workload, cost))
         model = ms.cost_model.XGBModel(
-            extractor=_KnobFeatures(list(self._space.values)),
+            extractor=_Extractor(self._space, self._features),
             config=_TREES,
             num_warmup_samples=WARM_UP,
             early_stopping_rounds=3,
@@ -165,17 +148,17 @@ class Search:
         model.update(
             context,
             [ms.MeasureCandidate(schedule, []) for schedule in schedules],
-            [ms.runner.RunnerResult(record.run_secs, None) for record in records],
+            [ms.runner.RunnerResult(cost, None) for cost in costs],
         )
-        asked = count + len(trials)  # the search takes tried candidates for new ones
+        asked = count + len(known)  # the search takes tried candidates for new ones
         context.pre_tuning(asked, asked, database=database, cost_model=model)
-        found = [self._space.knobs(_noted(each.sch)) for each in context.generate_measure_candidates()]
+        found = [_noted(self._space, each.sch) for each in context.generate_measure_candidates()]
         context.post_tuning()
-        tried = {self._space.knobs(trial["knobs"]) for trial in trials}
+        tried = self._tried(trials)
         return [knobs for knobs in found if knobs not in tried]
 
     def _context(self, chance: random.Random) -> Any:
-        mutator = _ChangeOneKnob([len(values) for values in self._space.values.values()], chance)
+        mutator = _ChangeOneKnob([len(values) for values in self._space.compiled.values()], chance)
         generator = ms.space_generator.ScheduleFn(
             self._decide, sch_rules=[], postprocs=[], mutator_probs={mutator: 1.0}
         )

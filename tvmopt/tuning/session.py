@@ -15,6 +15,7 @@ from .rpc import RemoteRunner
 from .task import Builder, Task
 
 ROUND_SIZE = 8
+AT_THE_LIMIT = 0.97  # of a bare loop's speed; what is left is no more than the noise of a timing
 
 
 class LocalRunner:
@@ -29,18 +30,21 @@ class LocalRunner:
             ) from None
         self.hardware = [self._station.hardware]
 
-    def set_up(self, spec: Spec, default: Module, unscheduled: Module) -> None:
+    def set_up(self, spec: Spec, yardsticks: Sequence[Module]) -> None:
         self.close()
-        self._rig = Rig(self._station, spec, default, unscheduled)
+        self.rig = Rig(self._station, spec, *yardsticks)
 
     def measure(self, modules: Sequence[Module], turns: int = TRIAL_TURNS) -> list[dict[str, Any]]:
-        return self._rig.measure(modules, turns)
+        return self.rig.measure(modules, turns)
 
-    def retime(self, finalists: Sequence[Module]) -> tuple[int, dict[str, Any]]:
-        return self._rig.retime(finalists)
+    def share(self, module: Module) -> float:
+        return self.rig.share(module)
+
+    def retime(self, finalists: Sequence[Module]) -> dict[str, Any]:
+        return self.rig.retime(finalists)
 
     def close(self) -> None:
-        vars(self).pop("_rig", None)
+        vars(self).pop("rig", None)
 
 
 Runner = LocalRunner | RemoteRunner
@@ -48,10 +52,6 @@ Runner = LocalRunner | RemoteRunner
 
 def runner_for(target: Target, threads: int | None, rpc: str | None) -> Runner:
     return LocalRunner(target, threads) if rpc is None else RemoteRunner(target, threads, rpc)
-
-
-def set_up(task: Task, builder: Builder, runner: Runner) -> None:
-    runner.set_up(task.spec, builder.module(task.space.default), builder.module(task.space.unscheduled))
 
 
 def try_out(candidates: Sequence[Any], builder: Builder, runner: Runner) -> list[dict[str, Any]]:
@@ -63,31 +63,40 @@ def try_out(candidates: Sequence[Any], builder: Builder, runner: Runner) -> list
     ]
 
 
-def tune(task: Task, runner: Runner, trials: int, progress: Progress) -> None:
+def tune(task: Task, runner: Runner, trials: int, early_stop: bool, progress: Progress) -> None:
     task.run_on(runner.hardware)
     log = task.log
-    total = max(len(log.trials), min(trials, task.space.size))
+    total = max(len(log.trials), min(trials, task.space.builds))
     progress(task.spec.name, len(log.trials), total)
-    if log.settled and len(log.trials) == total:
+    if log.settled and (len(log.trials) == total or early_stop and log.stopped):
         return
     with tempfile.TemporaryDirectory() as folder:
-        builder = Builder(task, Path(folder))
-        set_up(task, builder, runner)
-        while left := total - len(log.trials):
+        builder, stopped = Builder(task, Path(folder)), None
+        runner.set_up(task.spec, builder.yardsticks())
+        while not stopped and (left := total - len(log.trials)):
             count = min(left, max(ROUND_SIZE, len(runner.hardware)))
             task.add(try_out(task.search.propose(log.trials, count), builder, runner))
             if fastest(log.trials):  # failures alone must not replace a log, or look like one
                 task.save()
+                if early_stop and count < left:
+                    stopped = _reason_to_stop(task, builder, runner)
             progress(task.spec.name, len(log.trials), total)
-        _choose_winner(task, builder, runner)
+        if not (best := _leaders(task)):
+            last = log.trials[-1]["error"]
+            raise BuildError(f"no candidate for {task.spec.name} was measured; the last: {last}")
+        finalists = [builder.module(knobs) for knobs in dict.fromkeys([*best, *task.incumbents])]
+        task.settle(runner.retime(finalists), stopped)
         task.save()
 
 
-def _choose_winner(task: Task, builder: Builder, runner: Runner) -> None:
-    trials = task.log.trials
-    best = [task.space.knobs(trials[place]["knobs"]) for place in fastest(trials)]
-    if not best:
-        raise BuildError(f"no candidate for {task.spec.name} was measured; the last: {trials[-1]['error']}")
-    finalists = list(dict.fromkeys([*best, *task.incumbents]))
-    place, verdict = runner.retime([builder.module(knobs) for knobs in finalists])
-    task.settle({"knobs": asdict(finalists[place]), **verdict})
+def _leaders(task: Task) -> list[Any]:
+    return [task.space.knobs(task.log.trials[place]["knobs"]) for place in fastest(task.log.trials)]
+
+
+def _reason_to_stop(task: Task, builder: Builder, runner: Runner) -> str | None:
+    """From fresh timings: the best of many trials owes some of its lead to luck."""
+    gains = any(trial.get("cost", 1) < 1 for trial in task.log.trials)
+    share = runner.share(builder.module(_leaders(task)[0] if gains else task.space.default))
+    if share < AT_THE_LIMIT:
+        return None
+    return f"memory is the limit: on a large tensor it reached {share:.0%} of a bare loop over the same bytes"

@@ -27,13 +27,16 @@ class Worker:
         return self._station.hardware
 
     def set_up(self, *bundles: dict[str, str]) -> None:
-        default, unscheduled = map(self._module, bundles)
+        default, unscheduled, *bare = map(self._module, bundles)
         [spec] = default.layouts
         vars(self).pop("_rig", None)  # a small board can't hold two sets of scratch buffers
-        self._rig = Rig(self._station, spec, default, unscheduled)
+        self._rig = Rig(self._station, spec, default, unscheduled, *bare)
 
     def measure(self, *bundles: dict[str, str]) -> Any:
         return self._rig.measure([*map(self._module, bundles)])
+
+    def share(self, bundle: dict[str, str]) -> Any:
+        return self._rig.share(self._module(bundle))
 
     def retime(self, *bundles: dict[str, str]) -> Any:
         return self._rig.retime([*map(self._module, bundles)])

@@ -62,6 +62,11 @@ def state_bytes(layout: Layout) -> float:
     return sum(ITEMSIZE[slot.dtype] * shares[slot.per] for slot in layout.slots)
 
 
+def moved_bytes(layout: Layout) -> float:
+    """For each element: the least that a step reads and writes."""
+    return 2 * (ITEMSIZE[layout.spec.dtype] + state_bytes(layout)) + ITEMSIZE[layout.spec.grad_dtype]
+
+
 def describe(bundle: Bundle) -> dict[str, Any]:
     """What `inspect` reports. It loads no native code."""
     return {

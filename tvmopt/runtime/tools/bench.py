@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..abi.formats import ITEMSIZE
 from ..abi.spec import Spec
 from ..arrays.views import DeviceId, Rows, numpy_dtype
-from ..bundles.contents import state_bytes
+from ..bundles.contents import moved_bytes
 from ..devices import device_for
 from ..devices.base import KernelSource
 from ..optimizer import Optimizer
@@ -60,8 +59,7 @@ def measure(subject: Subject, size: int, threads: int | None) -> dict[str, Any]:
 
     steps(1 + len(grads))  # the first write to each page of state is slow
     low, median, high = _quartiles(steps)
-    layout = subject.kernels.layout(spec.dense, subject.device)
-    traffic = 2 * (ITEMSIZE[spec.dtype] + state_bytes(layout)) + ITEMSIZE[spec.grad_dtype]
+    traffic = moved_bytes(subject.kernels.layout(spec.dense, subject.device))
     return {
         "target": subject.target,
         "kernel": spec.name,

@@ -234,12 +234,38 @@ def test_torch_s_sparse_embedding_gradients(rule, peer, rng):
     np.testing.assert_allclose(ours.weight.detach(), theirs.weight.detach(), rtol=0, atol=5e-6)
 
 
-def test_a_coo_gradient_that_is_sparse_within_rows_is_not_misread():
-    torch = pytest.importorskip("torch")
-    weight = np.zeros((3, 3), np.float32)
-    opt = tvmopt.create("sgd", [weight])
-    with refused(ValueError, "sparse", leaving=(opt, [weight])):
-        opt.step([torch.eye(3).to_sparse()])
+@pytest.mark.parametrize("depth", [0, 2, 3])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), "reversed"], ids=str)
+def test_a_coo_gradient_may_be_sparse_in_any_leading_axes(depth, order, rng):
+    torch, start = pytest.importorskip("torch"), normal(rng, (4, 5, 6))
+    if order == "reversed":
+        weight = start[::-1, ::-1].repeat(2, axis=2)[::-1, ::-1, ::2]
+    else:
+        weight = start.transpose(order).copy().transpose(np.argsort(order))
+    table = start.reshape(-1, *start.shape[depth:]).copy()
+    opt, by_rows = (tvmopt.create("adamw", [x], max_grad_norm=1.0) for x in (weight, table))
+    for count in (40, 0, 7):
+        rows, values = rng.integers(len(table), size=count), normal(rng, (count, *start.shape[depth:]))
+        places = np.array(np.unravel_index(rows, start.shape[:depth])) if depth else np.zeros((0, count), int)
+        opt.step([torch.sparse_coo_tensor(places, values, start.shape, check_invariants=True)])
+        by_rows.step([Rows(rows, values)])
+    np.testing.assert_array_equal(weight.reshape(table.shape), table)
+    np.testing.assert_array_equal(state_of(opt)["exp_avg"].reshape(table.shape), state_of(by_rows)["exp_avg"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "state", "column", "error", "words"),
+    [
+        ("adamw", "8bit", 1, ValueError, "8-bit state needs whole rows"),
+        ("rowwise_adagrad", "float32", 1, ValueError, "rowwise_adagrad needs whole rows"),
+        ("adamw", "float32", 3, IndexError, "(0, 3)"),
+    ],
+)
+def test_single_elements_that_cannot_be_updated_are_refused(rule, state, column, error, words):
+    torch, weight = pytest.importorskip("torch"), np.zeros((3, 3), np.float32)
+    opt = tvmopt.create(rule, [weight], state=state)
+    with refused(error, words, leaving=(opt, [weight])):
+        opt.step([torch.sparse_coo_tensor([[0], [column]], [1.0], (3, 3), check_invariants=False)])
 
 
 def test_many_duplicates_in_parallel(rng):

@@ -1,6 +1,7 @@
 """Checks row gradients and keyed tables."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,36 @@ import numpy as np
 from ..arrays.views import Rows, View, is_torch, view_of
 from ..devices import device_for
 from ..devices.base import KeyIndex
-from ..errors import InvalidTypeError, InvalidValueError
+from ..errors import InvalidTypeError, InvalidValueError, RowIndexError
 
 _MOST_INDICES = 1 << 31  # what the kernels' hash table can address
+
+
+@dataclass(frozen=True, eq=False)
+class Cells(Rows):
+    """A gradient that is sparse in several leading axes. It lists rows of the parameter seen as `table`."""
+
+    coordinates: np.ndarray  # a line for each of those axes
+    table: tuple[int, ...]
+
+    @classmethod
+    def of(cls, gradient: Any, label: str) -> "Cells":
+        coordinates = gradient._indices().cpu().numpy()
+        sizes, rest = tuple(gradient.shape[: len(coordinates)]), gradient.shape[len(coordinates) :]
+        outside = ((coordinates < 0) | (coordinates >= np.array(sizes)[:, None])).any(axis=0)
+        if outside.any():
+            named = tuple(coordinates[:, outside.argmax()].tolist())
+            raise RowIndexError(f"{label} names the element {named}, expected one within {sizes}")
+        steps = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)
+        return cls(steps @ coordinates, gradient._values(), coordinates, (math.prod(sizes), *rest))
+
+    def within(self, weight: View) -> tuple[View, np.ndarray]:
+        """A table with a row at each item of a strided weight, and the rows at which the cells lie."""
+        depth, (low, high) = len(self.coordinates), weight.extent
+        offsets = np.array(weight.strides[:depth], np.int64) @ self.coordinates + (weight.address - low)
+        unit = int(np.gcd.reduce(offsets, initial=weight.itemsize))
+        shape, strides = ((high - low) // unit, *weight.shape[depth:]), (unit, *weight.strides[depth:])
+        return replace(weight, address=low, shape=shape, strides=strides), offsets // unit
 
 
 def as_rows(gradient: Any, shape: tuple[int, ...], label: str) -> Rows | None:
@@ -22,10 +50,7 @@ def as_rows(gradient: Any, shape: tuple[int, ...], label: str) -> Rows | None:
     if tuple(gradient.shape) != shape:
         raise InvalidValueError(f"{label} has shape {tuple(gradient.shape)}, expected {shape}")
     if gradient.sparse_dim() != 1:
-        raise InvalidValueError(
-            f"{label} is sparse in {gradient.sparse_dim()} dimensions, expected whole rows; "
-            "use to_dense().to_sparse(1), or to_dense()"
-        )
+        return Cells.of(gradient, label)
     return Rows(gradient._indices()[0], gradient._values())
 
 

@@ -80,7 +80,7 @@ def _job(task: Task) -> Job:
     job = Job(parameter.size, parameter.line_width, *arrays, parameter.stream, slots)
     job.out, job.height = task.out.address if task.out else 0, parameter.height
     if groups:
-        job.count, job.width = groups.count * parameter.row_width, max(1, parameter.row_width)
+        job.count, job.width = groups.count * task.row_width, max(1, task.row_width)
         job.lists, job.sequential = (groups.rows, groups.heads, groups.following), parameter.sequential
     return job
 
@@ -137,11 +137,8 @@ class PackedRowsBatch(Batch):
 
     def __init__(self, task: Task) -> None:
         super().__init__([task])
-        assert task.groups
-        self._device, self._weight, self._groups = task.parameter.device, task.weight, task.groups
-        self._flat = self._device.allocate(
-            task.groups.count * task.parameter.row_width * task.weight.itemsize
-        )
+        self._device, (self._weight, self._groups) = task.parameter.device, task.listed()
+        self._flat = self._device.allocate(self._groups.count * task.row_width * task.weight.itemsize)
         self.table[0, Column.WEIGHT], self.table[0, Column.PACKED] = self._flat.address, 1
 
     def run(self, phases: int, gate: int, threads: int) -> None:

@@ -1,15 +1,17 @@
 """Checks one parameter's arrays for a step. Nothing here writes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..abi.spec import Layout
 from ..arrays.overlap import Access, check_distinct_elements
 from ..arrays.views import View, device_name, view_of
 from ..devices.base import Groups, LoadedKernel
 from ..errors import InvalidTypeError, InvalidValueError
 from ..state.parameter import Parameter
-from ..state.rows import as_rows, check_values_shape, index_view
+from ..state.rows import Cells, as_rows, check_values_shape, index_view
 
 
 @dataclass(slots=True)
@@ -21,6 +23,21 @@ class Task:
     grad: View
     out: View | None
     groups: Groups | None
+    cells: Cells | None = None
+
+    @property
+    def row_width(self) -> int:
+        return math.prod(self.cells.table[1:]) if self.cells else self.parameter.row_width
+
+    def listed(self) -> tuple[View, Groups]:
+        """The weight as a table, and the rows of it that `groups` stand for, in their order."""
+        assert self.groups
+        if not self.cells:
+            return self.weight, self.groups
+        (table, rows), label = self.cells.within(self.weight), self.parameter.label
+        return table, self.parameter.device.group(
+            self.kernel, view_of(rows, label), table.shape[0], None, label
+        )
 
     @property
     def views(self) -> list[View]:
@@ -60,20 +77,36 @@ def checked(
         if use_out:
             raise InvalidValueError(f"out= has no meaning with Rows, which {label} is")
         indices = index_view(rows.indices, f"the indices of {label}")
-        check_values_shape(view, indices, parameter.shape, label)
+        cells = rows if isinstance(rows, Cells) else None
+        shape = cells.table if cells else parameter.shape
+        check_values_shape(view, indices, shape, label)
         if indices.device != parameter.device_id and device_name(parameter.device_id) == "cpu":
             raise InvalidValueError(
                 f"the indices of {label} are on {device_name(indices.device)}, expected cpu"
             )
         kernel = parameter.kernel(present, view.dtype, "rows")
-        groups = parameter.device.group(kernel, indices, parameter.shape[0], parameter.keys, label)
-        return Task(index, parameter, kernel, weight, view, None, groups)
+        if cells and shape[:1] != parameter.shape[:1]:
+            _check_takes_cells(parameter, kernel.layout, label)
+        groups = parameter.device.group(kernel, indices, shape[0], parameter.keys, label)
+        return Task(index, parameter, kernel, weight, view, None, groups, cells)
     if parameter.keys is not None:
         raise InvalidTypeError(f"{label} is dense, expected Rows, since the parameter is a keyed table")
     _check_shape(parameter, view, label)
     target = _out_view(parameter, out, view.dtype) if use_out else None
     kernel = parameter.kernel(present, view.dtype, "out" if use_out else "dense")
     return Task(index, parameter, kernel, weight, view, target, None)
+
+
+def _check_takes_cells(parameter: Parameter, layout: Layout, label: str) -> None:
+    needs_rows = {
+        layout.spec.rule: layout.by_row,
+        "8-bit state": layout.blocked,
+        "a keyed table": parameter.keys is not None,
+    }
+    for cause in filter(needs_rows.get, needs_rows):
+        raise InvalidValueError(
+            f"{label} is sparse by element, but {cause} needs whole rows; use to_dense().to_sparse(1)"
+        )
 
 
 def _beside(parameter: Parameter, array: Any, label: str) -> View:

@@ -8,6 +8,7 @@ from tests.cuda.support import bits, checked, mirrored, moved, run
 from tests.harness import normal, refused, snapshot
 from tests.reference import float64
 from tvmopt import Rows
+from tvmopt.runtime.state.rows import Cells
 
 
 @pytest.mark.parametrize("width", [1, 31, 64, 257])
@@ -31,6 +32,17 @@ def test_indices_and_strides_of_every_kind(gpu, rng):
         opt = tvmopt.create("adamw", [weight])
         opt.step([grad])
         assert bits(gpu, opt, [weight]) == expected
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_single_elements(gpu, rng, transposed):
+    table, values, places = normal(rng, (9, 70)), normal(rng, 4), np.array([[3, 3, 0, 8], [5, 5, 69, 0]])
+    flat = places[0] * 70 + places[1]
+    weight, column = gpu.put(table.T).T if transposed else gpu.put(table), gpu.put(table.ravel())
+    tvmopt.create("adamw", [weight]).step([Cells(flat, gpu.put(values), places, (630,))])
+    tvmopt.create("adamw", [column]).step([Rows(flat, gpu.put(values))])
+    np.testing.assert_array_equal(gpu.get(weight).ravel(), gpu.get(column))
+    assert (gpu.get(weight) != table).sum() == 3
 
 
 def test_no_rows_at_all(gpu, rng):

@@ -7,6 +7,7 @@ import torch
 
 import tvmopt.torch
 
+IN_TORCH = sorted(set(tvmopt.torch.BUILT_IN) & set(torch.optim.__all__))
 SHAPES = [(5, 70), (300,), ()]
 
 # As dtype and options. Between them these use every weight mode and state format.
@@ -20,7 +21,8 @@ FORMATS = {
 
 
 def normal(shape, seed, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    drawn = torch.complex64 if dtype.is_complex else torch.float32
+    return torch.randn(shape, dtype=drawn, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def parameters(dtype=torch.float32, shapes=SHAPES):

@@ -16,6 +16,7 @@ PATH = Path(tvmopt.torch.__file__).with_suffix(".pyi")
 HEAD = """\
 # Generated from the rule registry by `python -m tests.torch.stub`.
 # fmt: off
+# mypy: disable-error-code="override"
 import os
 from typing import Literal, TypeAlias
 
@@ -33,22 +34,13 @@ _Duplicates: TypeAlias = Literal{duplicates} | None
 _Bundle: TypeAlias = str | os.PathLike[str] | Bundle | None
 _Group: TypeAlias = torch.distributed.ProcessGroup | None
 """
+# Where the stub says more than the signature, which a command line must be able to parse.
 TYPES = {
-    "foreach": "bool | None",
-    "fused": "bool | None",
     "weights": "_Weights",
     "state": "_State",
     "duplicates": "_Duplicates",
-    "max_grad_norm": "float | None",
-    "seed": "int",
     "bundle": "_Bundle",
-    "threads": "int | None",
     "shard_group": "_Group",
-}
-TYPES_BY_DEFAULT = {
-    bool: "bool",
-    float: "_Number",
-    type(None): "_Number | None",
 }
 
 
@@ -57,9 +49,8 @@ def arguments(cls):
     for name, argument in list(inspect.signature(cls).parameters.items())[1:]:
         if argument.kind is argument.KEYWORD_ONLY and star:
             yield star.pop()
-        kind = TYPES.get(name) or TYPES_BY_DEFAULT.get(type(argument.default))
-        if isinstance(argument.default, tuple):
-            kind = f"tuple[{', '.join(TYPES_BY_DEFAULT[type(part)] for part in argument.default)}]"
+        kind = TYPES.get(name) or inspect.formatannotation(argument.annotation)
+        kind = kind.replace("float | torch.Tensor", "_Number")
         yield f"{name}: {kind} = {argument.default!r}".replace("'", '"')
 
 
@@ -67,7 +58,8 @@ def declaration(cls):
     words = [word.replace(" ", "\0") for word in ("self", "params: ParamsT", *arguments(cls))]
     listed = textwrap.indent(textwrap.fill(", ".join(words), 100, break_on_hyphens=False), "    ")
     body = f'"""{cls.__doc__}\n"""\ndef __init__(\n{listed}\n) -> None: ...\n'.replace("\0", " ")
-    return f"\nclass {cls.__name__}(Optimizer):\n{textwrap.indent(body, '    ')}"
+    bases = f"Optimizer, torch.optim.{cls.__name__}" if cls._twin else "Optimizer"
+    return f"\nclass {cls.__name__}({bases}):\n{textwrap.indent(body, '    ')}"
 
 
 def text():

@@ -1,5 +1,6 @@
 """The classes that are made from the registry."""
 
+import copy
 import inspect
 import pickle
 import pydoc
@@ -11,11 +12,9 @@ import tvmopt
 import tvmopt.torch
 from tests.reference import Reference
 from tests.torch import stub
-from tests.torch.pairs import assert_alike, close, give_gradients, held, parameters, train
+from tests.torch.pairs import IN_TORCH, assert_alike, close, give_gradients, held, parameters, train
 from tvmopt.rules import State, rule
 from tvmopt.torch import AdamW, optimizer_class
-
-IN_TORCH = sorted(set(tvmopt.torch.BUILT_IN) & set(torch.optim.__all__))
 
 
 def test_the_stub_is_current():
@@ -29,7 +28,7 @@ def test_every_rule_has_a_class_that_help_describes():
         assert issubclass(cls, torch.optim.Optimizer)
         assert cls.__name__ in dir(tvmopt.torch) and pickle.loads(pickle.dumps(cls)) is cls
     text = pydoc.plain(pydoc.render_doc(AdamW))
-    assert "lr=0.001, betas=(0.9, 0.999)" in text and "decoupled weight decay" in text
+    assert "lr: float | torch.Tensor = 0.001" in text and "decoupled weight decay" in text
 
 
 @pytest.mark.parametrize("name", IN_TORCH)
@@ -42,6 +41,46 @@ def test_signatures_take_all_that_torch_takes(name):
     # torch.distributed.checkpoint looks up each key of torch's groups.
     ours, theirs = (getattr(home, name)(parameters()).param_groups[0] for home in (tvmopt.torch, torch.optim))
     assert ours.keys() >= theirs.keys()
+
+
+@pytest.mark.parametrize("name", IN_TORCH)
+def test_a_class_passes_for_torchs(name):
+    options = {"momentum": 0.5} if name == "SGD" else {}
+    ours, theirs = (
+        getattr(home, name)(parameters(shapes=[(5, 70)]), **options) for home in (tvmopt.torch, torch.optim)
+    )
+    assert isinstance(ours, type(theirs)) and ours.defaults == theirs.defaults
+    assert not hasattr(ours, "share_memory")
+    if name == "SparseAdam":  # whose count is an int in torch
+        return
+    train(ours, theirs)
+
+    def described(entry):
+        return {key: (x.shape, x.dtype if key == "step" else None) for key, x in entry.items()}
+
+    [expected] = map(described, theirs.state.values())
+    for state in (ours.state, ours.state_dict()["state"], copy.deepcopy(ours).state):
+        assert [described(entry) for entry in state.values()] == [expected]
+
+
+def test_defaults_list_our_own_options_only_where_they_are_set():
+    for opt in (first := AdamW(parameters(), seed=3), copy.deepcopy(first)):
+        assert opt.defaults.keys() - torch.optim.AdamW(parameters()).defaults.keys() == {"seed"}
+        assert opt.defaults["state"] == opt.defaults.get("state") == "float32"
+        opt.defaults["max_grad_norm"] = 2.0
+        opt.add_param_group({"params": parameters()})
+        assert opt.param_groups[1].items() >= {"seed": 3, "max_grad_norm": 2, "state": "float32"}.items()
+
+
+@pytest.mark.parametrize("cls", [AdamW, tvmopt.torch.Lion])
+def test_a_mixin_between_ours_and_torchs_base_is_called(cls):
+    class Marking(torch.optim.Optimizer):
+        def __init__(self, params, defaults):
+            super().__init__(params, defaults | {"marked": True})
+
+    opt = type("Mixed", (cls, Marking), {})(parameters())
+    train(opt)
+    assert opt.param_groups[0]["marked"]
 
 
 @pytest.mark.parametrize("name", sorted(set(tvmopt.list_rules())))
@@ -111,6 +150,7 @@ def test_a_subclass_works():
         ({"weight_deacy": 0.1}, TypeError, "did you mean 'weight_decay'"),
         ({"state": "4bit"}, ValueError, "state"),
         ({"max_grad_norm": 0}, ValueError, "max_grad_norm"),
+        ({"export_float32": "yes"}, TypeError, "export_float32"),
         ({"threads": 0}, ValueError, "threads"),
         ({"shard_group": True}, TypeError, "ProcessGroup"),
         ({"bundle": "absent"}, OSError, "absent"),
@@ -131,7 +171,7 @@ def test_bad_options_are_refused_by_name(options, error, words):
         ({"params": parameters(), "decoupled_weight_decay": False}, "decoupled_weight_decay"),
         ({"params": parameters(), "threads": 1}, "whole optimizer"),
         ({"params": parameters() * 2}, "twice"),
-        ({"params": parameters(torch.complex64)}, "complex64"),
+        ({"params": parameters(), "export_float32": True}, "whole optimizer"),
         ({"params": parameters(torch.float16), "weights": "split"}, "master"),
     ],
 )

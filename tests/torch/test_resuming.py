@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tvmopt.torch
-from tests.torch.pairs import assert_identical, bits, held, normal, parameters, through_file, train
+from tests.torch.pairs import assert_identical, bits, close, held, normal, parameters, through_file, train
 from tvmopt.torch import AdamW
 
 
@@ -100,6 +100,39 @@ def test_a_distributed_checkpoint_of_a_sparse_table_loads(name, stepped, tmp_pat
         step(which, [3, 4])
     assert_identical(bits(opts[1]), bits(opts[0]))
     assert type(through_file(opts[0].state_dict())["state"][0]["exp_avg_scale"]) is torch.Tensor
+
+
+def numbered(block=256, **changes):
+    """A checkpoint as bitsandbytes lays it out, and its moments. test_frameworks.py has real ones."""
+    codes, table = torch.arange(4100).remainder(251).to(torch.uint8), torch.linspace(0, 1, 256)
+    largest = torch.arange(1.0, 1 - (-4100 // block))
+    moment = torch.tensor([code / 255 * (1 + i // block) for i, code in enumerate(codes.tolist())])
+    first = {"state1": codes.view(41, 100), "qmap1": -table, "absmax1": largest}
+    entry = {"step": 5, **first, "state2": moment.view(41, 100), **changes}
+    group = {"params": [0], "lr": 0.5, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+    return {"state": {0: entry}, "param_groups": [group]}, moment.view(41, 100)
+
+
+@pytest.mark.parametrize("block", [256, 2048])
+def test_numbered_states_get_torchs_names(block):
+    (saved, moment), opt = numbered(block), tvmopt.torch.Adam(parameters(shapes=[(41, 100)]))
+    opt.load_state_dict(saved)
+    close(opt.state_dict()["state"][0], {"step": torch.tensor(5), "exp_avg": -moment, "exp_avg_sq": moment})
+    assert opt.param_groups[0]["decoupled_weight_decay"] and "state1" in saved["state"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("AdamW", {"absmax1": torch.ones(5)}, "absmax"),
+        ("AdamW", {"unorm_vec": torch.ones(1)}, "max_unorm"),
+        ("Lion", {}, "2 moments"),
+    ],
+)
+def test_numbered_states_that_mean_something_else_are_refused(name, changes, words):
+    opt = getattr(tvmopt.torch, name)(parameters(shapes=[(41, 100)]))
+    with pytest.raises(tvmopt.FormatError, match=words):
+        opt.load_state_dict(numbered(**changes)[0])
 
 
 def test_options_are_saved_as_plain_values():

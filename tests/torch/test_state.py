@@ -1,6 +1,7 @@
 """`optimizer.state` under the edits that users and libraries make, and checkpoints."""
 
 import copy
+import operator
 import pickle
 from collections import defaultdict
 
@@ -62,6 +63,8 @@ def grow_a_parameter(opt):
 EDITS = {
     "in place": halve_in_place,
     "count": lambda opt: opt.state[held(opt)[0]]["step"].zero_(),
+    "count added to": lambda opt: operator.setitem(e := opt.state[held(opt)[0]], "step", e["step"].add_(4)),
+    "count in a checkpoint": lambda opt: opt.state_dict()["state"][0]["step"].fill_(7),
     "tensors": replace_tensors,
     "memory": replace_memory,
     "shared": share_memory,
@@ -102,6 +105,53 @@ def test_a_state_tensor_that_the_user_holds_stays_live(alone):
             opt.step_parameter(p) if alone and opt is ours else opt.step()
         assert opt.state[p]["exp_avg"] is average
     assert_alike(ours, theirs)
+
+
+def test_a_count_that_the_user_holds_stays_live_and_exact():
+    opt = AdamW(parameters())
+    train(opt)
+    entry = opt.state[held(opt)[0]]
+    count, address = entry["step"], entry["exp_avg"].data_ptr()
+    entry["step"] = count.fill_(2**24 - 1)
+    for expected in (2**24, 2**24 + 1, 2**24 + 2):
+        opt.step()
+        assert count.item() == opt.state_dict()["state"][0]["step"].item() == expected
+    assert entry["step"] is count and entry["exp_avg"].data_ptr() == address
+
+
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_sgd_lists_its_count_once_asked(momentum):
+    ours, theirs = pair("SGD", momentum=momentum)
+    train(ours, theirs)
+    close(ours.state_dict()["state"], theirs.state_dict()["state"])
+    ours.add_param_group({"params": parameters()})
+    train(ours)
+    assert ours.state[held(ours)[0]]["step"] == 6
+    ours.load_state_dict(through_file(ours.state_dict()))
+    train(ours)
+    assert ours.state_dict()["state"][0]["step"] == 9
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_sgd_resumes_after_a_skipped_first_step(copied):
+    ours, theirs = pair("SGD", lr=0.1, momentum=0.9, dampening=0.5, ours={"skip_nonfinite": True})
+    held(ours)[0].grad = torch.full_like(held(ours)[0], torch.nan)
+    ours.step()
+    if copied:
+        ours = copy.deepcopy(ours)
+    else:
+        ours.load_state_dict(through_file(ours.state_dict()))
+    train(ours, theirs)
+    assert_alike(ours, theirs)
+
+
+def test_sgd_keeps_the_count_that_its_random_bits_depend_on():
+    opt = SGD(parameters(torch.bfloat16), lr=0.1, weights="stochastic")
+    train(opt)
+    resumed = SGD(through_file(held(opt)), weights="stochastic")
+    resumed.load_state_dict(through_file(opt.state_dict()))
+    train(opt, resumed)
+    assert_identical(bits(resumed), bits(opt))
 
 
 def test_a_state_may_be_put_in_an_empty_entry_between_steps():
@@ -286,8 +336,11 @@ def test_the_float32_export_has_the_whole_split_weight():
     for p, q in zip(params, exact, strict=True):
         q.grad = p.grad.float()
     theirs.step()
-    ours.export_float32 = True
-    close([entry["weight_master"] for entry in ours.state_dict()["state"].values()], exact)
+    assert "weight_low" in ours.state_dict()["state"][0]
+    ours.export_float32, by_keyword = True, AdamW(params, export_float32=True)
+    by_keyword.load_state_dict(ours.state_dict())
+    for opt in (ours, copy.deepcopy(by_keyword)):
+        close([entry["weight_master"] for entry in opt.state_dict()["state"].values()], exact)
 
 
 def test_torch_cannot_mistake_8bit_codes_for_values():

@@ -1,5 +1,6 @@
 """Steps beside torch's own, under all that a training loop does to an optimizer."""
 
+import copy
 import gc
 import math
 import warnings
@@ -231,6 +232,54 @@ def test_optimizers_of_one_parameter_each_need_their_own_seeds():
         return p
 
     assert torch.equal(stepped(0), stepped(0)) and not torch.equal(stepped(0), stepped(1))
+
+
+def test_complex_parameters_follow_torch():
+    ours, theirs = (home.AdamW(parameters(torch.complex64), lr=0.01) for home in (tvmopt.torch, torch.optim))
+    for opt in (ours, theirs):
+        train(opt)
+        p = held(opt)[0]
+        p.data, p.grad = p.data.t().contiguous().t(), p.grad.conj()
+        if opt is theirs:
+            p.grad = p.grad.resolve_conj()
+        opt.state[p]["exp_avg"].mul_(1j)
+        loss = (p * p).abs().sum()
+        opt.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+        opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+        train(opt)
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("state", ["float32", "8bit"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_complex_parameter_is_a_pair_of_real_ones(state, sparse):
+    [p] = parameters(torch.complex64, [(5, 70)])
+    q = torch.nn.Parameter(torch.view_as_real(p.detach()).clone())
+    whole, pairs = (AdamW([x], state=state, max_grad_norm=1.0) for x in (p, q))
+    for step in range(3):
+        grad = normal(p.shape, step + 1, p.dtype) * torch.eye(5)[:, step, None]
+        for x, values in (p, grad), (q, torch.view_as_real(grad)):
+            x.grad = values.to_sparse(1) if sparse else values
+        whole.load_state_dict(copy.deepcopy(whole.state_dict(float32=step == 1)))
+        pairs.load_state_dict(copy.deepcopy(pairs.state_dict(float32=step == 1)))
+        if step == 2:
+            whole.state[p]["exp_avg"].imag.zero_()
+            pairs.state[q]["exp_avg"][..., 1].zero_()
+        whole.step()
+        pairs.step()
+    assert torch.equal(torch.view_as_real(p), q) and whole.grad_norm == pairs.grad_norm
+    assert torch.equal(torch.view_as_real(whole.state[p]["exp_avg"]), pairs.state[q]["exp_avg"])
+
+
+@pytest.mark.parametrize(("name", "words"), [("AdamW", "conjugated"), ("RowwiseAdagrad", "is complex")])
+def test_complex_parameters_that_cannot_be_pairs_are_refused(name, words):
+    p = torch.ones(2, 3, dtype=torch.complex64)
+    p = p.conj() if name == "AdamW" else p
+    opt, p.grad = getattr(tvmopt.torch, name)([p]), torch.ones_like(p)
+    with pytest.raises(tvmopt.Error, match=words):
+        opt.step()
 
 
 def test_momentum_may_start_late():

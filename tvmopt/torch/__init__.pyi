@@ -1,5 +1,6 @@
 # Generated from the rule registry by `python -m tests.torch.stub`.
 # fmt: off
+# mypy: disable-error-code="override"
 import os
 from typing import Literal, TypeAlias
 
@@ -38,10 +39,10 @@ class AdaBelief(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, torch.optim.Adadelta):
     """Adadelta, as in torch.
 
     Args:
@@ -60,10 +61,11 @@ class Adadelta(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """Adagrad, as in torch.
 
     Args:
@@ -83,10 +85,11 @@ class Adagrad(Optimizer):
         maximize: bool = False, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class Adam(Optimizer):
+class Adam(Optimizer, torch.optim.Adam):
     """Adam, as in torch.
 
     Args:
@@ -108,10 +111,10 @@ class Adam(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class Adamax(Optimizer):
+class Adamax(Optimizer, torch.optim.Adamax):
     """Adam with the infinity norm, as in torch.
 
     Args:
@@ -130,10 +133,11 @@ class Adamax(Optimizer):
         maximize: bool = False, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class AdamW(Optimizer):
+class AdamW(Optimizer, torch.optim.AdamW):
     """Adam with decoupled weight decay, as in torch.
 
     Args:
@@ -154,7 +158,8 @@ class AdamW(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class AdEMAMix(Optimizer):
@@ -181,7 +186,8 @@ class AdEMAMix(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class ADOPT(Optimizer):
@@ -201,12 +207,13 @@ class ADOPT(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.9999),
-        eps: _Number = 1e-06, clip_exp: _Number = 0.333, weight_decay: _Number = 0.0,
+        eps: _Number = 1e-06, clip_exp: _Number | None = 0.333, weight_decay: _Number = 0.0,
         decoupled: bool = False, maximize: bool = False, *, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class AMSGrad(Optimizer):
@@ -230,10 +237,11 @@ class AMSGrad(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, torch.optim.ASGD):
     """SGD that keeps the average of its weights in `ax`, as in torch.
 
     Args:
@@ -253,7 +261,8 @@ class ASGD(Optimizer):
         maximize: bool = False, differentiable: bool = False, capturable: bool = False, *,
         fused: bool | None = None, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class Caffe2Adadelta(Optimizer):
@@ -272,7 +281,8 @@ class Caffe2Adadelta(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class CautiousAdamW(Optimizer):
@@ -294,7 +304,8 @@ class CautiousAdamW(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class FTRL(Optimizer):
@@ -321,7 +332,8 @@ class FTRL(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class LAMB(Optimizer):
@@ -343,7 +355,8 @@ class LAMB(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class LARS(Optimizer):
@@ -371,7 +384,8 @@ class LARS(Optimizer):
         *, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class Lion(Optimizer):
@@ -392,7 +406,8 @@ class Lion(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetAdaBelief(Optimizer):
@@ -419,7 +434,8 @@ class MXNetAdaBelief(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetAdadelta(Optimizer):
@@ -442,7 +458,8 @@ class MXNetAdadelta(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetAdagrad(Optimizer):
@@ -464,7 +481,8 @@ class MXNetAdagrad(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetAdam(Optimizer):
@@ -490,7 +508,8 @@ class MXNetAdam(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetAdamW(Optimizer):
@@ -517,7 +536,8 @@ class MXNetAdamW(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetRMSprop(Optimizer):
@@ -543,7 +563,8 @@ class MXNetRMSprop(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetSGD(Optimizer):
@@ -565,7 +586,8 @@ class MXNetSGD(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class MXNetSignum(Optimizer):
@@ -588,10 +610,11 @@ class MXNetSignum(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class NAdam(Optimizer):
+class NAdam(Optimizer, torch.optim.NAdam):
     """Adam with Nesterov momentum, as in torch.
 
     Args:
@@ -613,7 +636,8 @@ class NAdam(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class ND4JAMSGrad(Optimizer):
@@ -634,10 +658,10 @@ class ND4JAMSGrad(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class RAdam(Optimizer):
+class RAdam(Optimizer, torch.optim.RAdam):
     """Rectified Adam, as in torch.
 
     Args:
@@ -658,10 +682,10 @@ class RAdam(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """RMSprop, optionally centered and with momentum, as in torch.
 
     Args:
@@ -683,7 +707,7 @@ class RMSprop(Optimizer):
         differentiable: bool = False, *, fused: bool | None = None, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
 class RowwiseAdagrad(Optimizer):
@@ -704,10 +728,10 @@ class RowwiseAdagrad(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class Rprop(Optimizer):
+class Rprop(Optimizer, torch.optim.Rprop):
     """A step size for each element, which grows while its gradient keeps its sign, as in torch.
 
     Args:
@@ -725,10 +749,11 @@ class Rprop(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
-class SGD(Optimizer):
+class SGD(Optimizer, torch.optim.SGD):
     """SGD with optional momentum, as in torch.
 
     Args:
@@ -748,7 +773,8 @@ class SGD(Optimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
         differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
         duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...
 
 class Signum(Optimizer):
@@ -769,10 +795,10 @@ class Signum(Optimizer):
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
-        shard_group: _Group = None
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
-class SparseAdam(Optimizer):
+class SparseAdam(Optimizer, torch.optim.SparseAdam):
     """torch's SparseAdam, whose epsilon is not bias-corrected.
 
     Args:
@@ -790,5 +816,6 @@ class SparseAdam(Optimizer):
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
     ) -> None: ...

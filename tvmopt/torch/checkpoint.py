@@ -5,6 +5,7 @@ from typing import Any
 
 from ..runtime.abi.signature import Signature
 from ..runtime.errors import FormatError
+from .foreign import is_bitsandbytes
 from .options import GROUP_DEFAULTS, IMPLIED, STORAGE_DEFAULTS, TORCH_DEFAULTS
 
 Group = dict[str, Any]
@@ -23,6 +24,9 @@ def merged_groups(rule: Signature, groups: Sequence[Group], state_dict: Any) -> 
         raise FormatError(f"the checkpoint has {len(saved_groups)} parameter groups, expected {len(groups)}")
     # Checkpoints of older torch releases lack flags such as maximize, but never a number.
     numbers = [name for name, option in rule.options.items() if not isinstance(option.default, bool)]
+    implied = IMPLIED.get(rule.name, {})
+    if rule.name == "adam" and any(map(is_bitsandbytes, state_dict["state"].values())):
+        implied = {"decoupled_weight_decay": True}  # its Adam is AdamW
     merged = []
     for number, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         where = f"group {number} of the checkpoint"
@@ -35,5 +39,5 @@ def merged_groups(rule: Signature, groups: Sequence[Group], state_dict: Any) -> 
             )
         absent = {name: group[name] for name in (*rule.options, *GROUP_DEFAULTS) if name in group}
         kept = {name: group[name] for name in (*STORAGE_DEFAULTS, *TORCH_DEFAULTS) if name in group}
-        merged.append({**absent, **saved, **kept, **IMPLIED.get(rule.name, {})})
+        merged.append({**absent, **saved, **kept, **implied})
     return merged

@@ -5,9 +5,11 @@ import functools
 import inspect
 import os
 import re
+from types import GenericAlias
 from typing import Any
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from ..rules import Rule, registry
 from ..runtime.abi.signature import Hyper, Signature
@@ -24,6 +26,19 @@ _SPELLINGS = {
     )
 }
 _Argument = inspect.Parameter
+
+# Command lines such as LightningCLI's read these to parse an option's text.
+_Number = float | torch.Tensor
+_TYPES = {
+    **dict.fromkeys(("foreach", "fused"), bool | None),
+    **dict.fromkeys(("weights", "duplicates"), str | None),
+    "state": str,
+    "max_grad_norm": float | None,
+    "seed": int,
+    "bundle": str | None,
+    "threads": int | None,
+    "shard_group": Any,
+}
 
 
 def _class_name(rule: str) -> str:
@@ -76,7 +91,9 @@ def _registered(rule: Rule) -> type[Optimizer]:
 
 def _made(rule: Signature, origin: Rule | Bundle) -> type[Optimizer]:
     name = _class_name(rule.name)
-    signature = _signature(rule, name)
+    built_in = _BUILT_IN_RULES.get(rule.name) == list(rule.options)
+    twin = getattr(torch.optim, name) if built_in and name in torch.optim.__all__ else None
+    signature = _signature(rule, twin)
 
     def __init__(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         known = list(signature.parameters)[1:]
@@ -91,9 +108,11 @@ def _made(rule: Signature, origin: Rule | Bundle) -> type[Optimizer]:
         Optimizer.__init__(self, bound.arguments["params"], {key: bound.arguments[key] for key in known[1:]})
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
+    __init__.__annotations__ = {key: x.annotation for key, x in list(signature.parameters.items())[1:]}
     __init__.__qualname__ = f"{name}.__init__"
     members = {"__init__": __init__, "__doc__": _docstring(rule), "__module__": __package__}
-    made = type(name, (Optimizer,), {**members, "_signature": rule, "_origin": origin})
+    bases = (Optimizer, twin) if twin else (Optimizer,)
+    made = type(name, bases, {**members, "_signature": rule, "_origin": origin, "_twin": twin})
     if isinstance(origin, Bundle) or not origin.built_in:
         copyreg.pickle(made, _reduced)
     return made
@@ -112,7 +131,14 @@ def _blank(rule: str, bundle: os.PathLike[str] | None) -> Optimizer:
     return object.__new__(optimizer_class(found, bundle=bundle))
 
 
-def _signature(rule: Signature, name: str) -> inspect.Signature:
+def _type_of(name: str, default: Any, optional: bool) -> Any:
+    if name in _TYPES or isinstance(default, bool):
+        return _TYPES.get(name, bool)
+    kind = GenericAlias(tuple, (_Number,) * len(default)) if isinstance(default, tuple) else _Number
+    return kind | None if optional else kind
+
+
+def _signature(rule: Signature, twin: type | None) -> inspect.Signature:
     shared = {**GROUP_DEFAULTS, **OPTIMIZER_DEFAULTS}
     for option in rule.options:
         if option in shared or option == "param_names":
@@ -120,20 +146,18 @@ def _signature(rule: Signature, name: str) -> inspect.Signature:
     defaults: dict[str, Any] = {option: declared.default for option, declared in rule.options.items()}
     defaults |= IMPLIED.get(rule.name, {}) | shared
     positional = list(rule.options)
-    if _BUILT_IN_RULES.get(rule.name) == positional and name in torch.optim.__all__:
-        theirs = list(inspect.signature(getattr(torch.optim, name)).parameters.values())[1:]
+    if twin:
+        theirs = list(inspect.signature(twin).parameters.values())[1:]
         positional = [
             argument.name for argument in theirs if argument.kind is _Argument.POSITIONAL_OR_KEYWORD
         ]
-    return inspect.Signature(
-        [_Argument(key, _Argument.POSITIONAL_OR_KEYWORD) for key in ("self", "params")]
-        + [_Argument(key, _Argument.POSITIONAL_OR_KEYWORD, default=defaults[key]) for key in positional]
-        + [
-            _Argument(key, _Argument.KEYWORD_ONLY, default=default)
-            for key, default in defaults.items()
-            if key not in positional
-        ]
-    )
+    either = _Argument.POSITIONAL_OR_KEYWORD
+    arguments = [_Argument("self", either), _Argument("params", either, annotation=ParamsT)]
+    for key in dict.fromkeys([*positional, *defaults]):
+        kind = either if key in positional else _Argument.KEYWORD_ONLY
+        annotation = _type_of(key, defaults[key], key in rule.hypers and rule.hypers[key].optional)
+        arguments.append(_Argument(key, kind, default=defaults[key], annotation=annotation))
+    return inspect.Signature(arguments)
 
 
 def _docstring(rule: Signature) -> str:

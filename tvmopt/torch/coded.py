@@ -1,6 +1,6 @@
 """8-bit states as tensors: codes, and the scales without which they mean nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from ..runtime.abi.spec import StoredState
 from ..runtime.errors import FormatError
 from ..runtime.state import codecs
-from .shards import Sharding, local_part
+from .shards import local_part
 
 # Codes don't take their state's name, under which torch would cast them and use them as values.
 CODES = "_8bit"
@@ -47,15 +47,14 @@ def check_paired(state: StoredState, entry: Mapping[str, Any], before: Mapping[s
 
 
 def decoded(
-    state: StoredState, sharding: Sharding | None, label: str, entry: Mapping[str, Any]
+    state: StoredState, shown: Callable[[torch.Tensor], torch.Tensor], label: str, entry: Mapping[str, Any]
 ) -> torch.Tensor:
-    """A copy of a state's values."""
+    """A copy of a state's values, as `shown` presents them."""
     check_paired(state, entry, {}, label)
     codes, scales = local_part(entry[state.name + CODES]), entry[state.scale]
     values = codecs.decode(state, {state.name: codes.cpu().numpy(), state.scale: scales.cpu().numpy()})
     with torch.inference_mode(False):
-        part = torch.from_numpy(np.array(values, order="C")).to(codes.device)
-        return sharding.spread(part, "element") if sharding else part
+        return shown(torch.from_numpy(np.array(values, order="C")).to(codes.device))
 
 
 class RowScales(torch.Tensor):

@@ -13,14 +13,18 @@ from ..runtime.abi.job import Clock
 from ..runtime.abi.spec import LOW, MASTER, Slot, StoredState
 from ..runtime.arrays.views import CPU, DeviceId
 from ..runtime.devices.base import Buffer, KernelSource
-from ..runtime.errors import FormatError, InvalidTypeError
+from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.state import state_dict
 from ..runtime.state.parameter import Parameter
 from ..runtime.step.settings import presence, switched_on
 from .coded import CODES, RowScales, check_paired, decoded, pair
+from .foreign import dequantised, translated
 from .options import Options
 from .shards import Sharding, local_part, resharding_error
 from .watched import Entry, contents
+
+# Rules for which torch lists no "step". Only random bits would depend on it.
+_UNCOUNTED = ("sgd",)
 
 
 def awaits_memory(tensor: torch.Tensor) -> bool:
@@ -39,6 +43,16 @@ def check_unwrapped(value: Any, label: str) -> None:
                 f"{label} is a {kind.__qualname__}, a wrapper around other tensors; expected a plain "
                 "tensor or a DTensor"
             ) from None
+
+
+def _as_pairs(value: Any) -> Any:
+    """Complex numbers as two real ones each, which is how torch's optimizers treat them."""
+    if not (isinstance(value, torch.Tensor) and value.is_complex()):
+        return value
+    if value.is_sparse:
+        pairs = _as_pairs(value._values())
+        return torch.sparse_coo_tensor(value._indices(), pairs, (*value.shape, 2), check_invariants=False)
+    return torch.view_as_real(value.detach().resolve_conj())
 
 
 def _tensor_over(buffer: Buffer, device: DeviceId, dtype: str, offset: int, nbytes: int) -> torch.Tensor:
@@ -60,13 +74,23 @@ class Member:
         self.tensor, self._variant = tensor, options.variant
         check_unwrapped(tensor, f"parameter {key!r}")
         self.sharding = Sharding.of(tensor, f"parameter {key!r}")
+        self._complex = tensor.is_complex()
+        if self._complex and (self.sharding or tensor.is_conj()):
+            kind = "a complex DTensor" if self.sharding else "a lazily conjugated view"
+            raise InvalidTypeError(f"parameter {key!r} is {kind}, expected a plain complex tensor")
+        # Whether the kernels get other tensors than the user's, whose replacement they would not notice.
+        self.indirect = self._complex or self.sharding is not None
+        weight = _as_pairs(local_part(tensor))
         present = switched_on(presence(source.signature, options.values), 0)
         storage, switches = options.variant.storage, options.variant.switches
-        self.parameter = Parameter(
-            source, key, local_part(tensor), storage, switches, present, options.values[0], stream=0
-        )
+        self.parameter = Parameter(source, key, weight, storage, switches, present, options.values[0], 0)
+        rule, label = source.signature.name, self.parameter.label
+        if self._complex and self.parameter.first_layout.by_row:
+            raise InvalidValueError(f"{rule} works on rows of real numbers, but {label} is complex")
+        noisy = storage.state != "float32" or self.parameter.weights == "stochastic"
+        self._lists_count = noisy or rule not in _UNCOUNTED
         if self.sharding:
-            self.sharding.check(self.parameter.first_layout, self.parameter.label)
+            self.sharding.check(self.parameter.first_layout, label)
         self._form = self._form_now()
         self._numbers = {"step": Clock.STEP} | {
             name: Clock.SCALARS + i for i, (name, _) in enumerate(self.parameter.first_layout.scalars)
@@ -78,7 +102,8 @@ class Member:
 
     def _form_now(self) -> tuple[Any, ...]:
         weight = local_part(self.tensor)
-        return id(weight), weight.dtype, weight.shape, weight.device
+        memory = (weight.data_ptr(), weight.stride()) if self._complex else ()
+        return id(weight), weight.dtype, weight.shape, weight.device, memory
 
     @property
     def fits(self) -> bool:
@@ -110,8 +135,11 @@ class Member:
 
     def load(self, entry: Mapping[str, Any], checkpoint: bool, replaced: "Member | None" = None) -> None:
         """Copy in the states of an entry, which may be an edited one of `replaced`."""
-        parameter, names = self.parameter, self._own_keys(entry)
-        self._taken = set(names)
+        parameter, rule, as_given = self.parameter, self.parameter.source.signature.name, entry
+        entry = translated(rule, entry, parameter.label)
+        names = self._own_keys(entry)
+        self._taken = set(names) | (as_given.keys() - entry.keys())
+        self._lists_count |= "step" in entry
         states = state_dict.known_states(parameter, names.values())
         given = {key: entry[key] for key in names}
         by_row = any(getattr(given.get(state.scale), "ndim", 0) == 2 for state in states.values())
@@ -127,13 +155,14 @@ class Member:
                 # set_state_dict merges a full checkpoint into the optimizer's own state dict.
                 raise FormatError(
                     f"the state of {parameter.label} has both {first!r} and {second!r}, expected one; to "
-                    "change formats through set_state_dict, set export_float32 = True on both optimizers"
+                    "change formats through set_state_dict, pass export_float32=True to both optimizers"
                 )
         scales, own = {state.scale for state in states.values()}, {}
         with torch.no_grad():
             for key, value in given.items():
-                check_unwrapped(value, f"{key} of {parameter.label}")
-                own[names[key]] = self._local_scales(value) if key in scales else self._local(value)
+                part = self._local_scales(value) if key in scales else dequantised(self.local(value))
+                check_unwrapped(part, f"{key} of {parameter.label}")
+                own[names[key]] = part
         if not checkpoint and own.keys() <= {LOW, MASTER}:  # torch's keys are gone, so it starts afresh
             if not own:
                 return
@@ -141,8 +170,8 @@ class Member:
             own |= {name: value for name, value in fresh.items() if name not in (LOW, MASTER)}
         elif all(value is None for value in entry.values()):
             return
-        if parameter.source.signature.name == "sgd":
-            own.setdefault("step", 1)  # torch's SGD does not count, and has a buffer once it has stepped
+        if rule in _UNCOUNTED:  # torch has a buffer once it has stepped
+            own.setdefault("step", replaced.parameter.read_clock()[Clock.STEP] if replaced else 1)
         own = _with_usable_hidden_bits(own, parameter.shape)
         where = "" if checkpoint else parameter.label
         state_dict.prepare_import(parameter, own, where, by_row and not (checkpoint or self.sharding))()
@@ -154,8 +183,11 @@ class Member:
         if old.weights and (new.weights, new.shape, new.dtype) == (old.weights, old.shape, old.dtype):
             new.carried = old.carried
 
-    def _local(self, value: Any) -> Any:
-        return self.sharding.local(value) if self.sharding else value
+    def local(self, value: Any) -> Any:
+        """A gradient or state as the kernels take it."""
+        if self.sharding:
+            return self.sharding.local(value)
+        return _as_pairs(value) if self._complex else value
 
     def _local_scales(self, value: Any) -> Any:
         parameter = self.parameter
@@ -178,13 +210,14 @@ class Member:
             if held is not None and held is present.get(name) and type(held) is type(view) is torch.Tensor:
                 held.data = view
                 shown[name] = held
+        entry.count, entry.lists_count = shown["step"], self._lists_count
+        if not self._lists_count:
+            del shown["step"]
         for name in self._taken - shown.keys():
             dict.pop(entry, name, None)
         dict.update(entry, shown)
         coded = self._paired(shown)
-        entry.decoders = {
-            s.name: functools.partial(decoded, s, self.sharding, parameter.label) for s in coded
-        }
+        entry.decoders = {s.name: functools.partial(decoded, s, self._spread, parameter.label) for s in coded}
         self._viewed, self._shown, self._taken = viewed, shown, set(shown)
         self.addresses = [(part, part.data_ptr()) for part in map(local_part, shown.values())]
 
@@ -206,7 +239,7 @@ class Member:
                 coded = slot.dtype == "uint8" and slot.per == "element"
                 views[slot.name + CODES * coded] = self._spread(self._view(slot), slot.per)
             for name, array in parameter.carried.items() if parameter.weights is None else ():
-                views[name] = self._spread(torch.from_numpy(array), "element")
+                views[name] = self._spread(torch.from_numpy(array))
         return views
 
     def _view(self, slot: Slot) -> torch.Tensor:
@@ -217,17 +250,21 @@ class Member:
         stored = flat.view([parameter.shape[axis] for axis in parameter.order])
         return stored.permute(np.argsort(parameter.order).tolist())
 
-    def _spread(self, part: torch.Tensor, per: str) -> torch.Tensor:
+    def _spread(self, part: torch.Tensor, per: str = "element") -> torch.Tensor:
+        """Undoes `local`. Narrow formats have no complex dtype, and stay pairs."""
+        if self._complex and per == "element" and part.dtype in (torch.float32, torch.float64):
+            return torch.view_as_complex(part)
         return self.sharding.spread(part, per) if self.sharding and per != "block" else part
 
-    def exported(self, entry: Mapping[str, Any], float32: bool) -> dict[str, Any]:
+    def exported(self, entry: Entry, float32: bool) -> dict[str, Any]:
         """The entry of a state dict. As in torch, it shares the state's memory where it can.
 
         The views are new ones, so sending them to another process does not move the optimizer's own.
         """
-        parameter, own = self.parameter, self._views()
+        parameter, own, saved = self.parameter, self._views(), entry.saved()
         parameter.convert_carried()
         own |= {name: own[name].cpu() for name in self._numbers}
+        own["step"] = saved.get("step", own["step"])
         kept = {*self._numbers, *(slot.name for slot in parameter.slots_for(parameter.started_states()))}
         kept.update(parameter.carried)
         own = {name: view for name, view in own.items() if name in kept or name.removesuffix(CODES) in kept}
@@ -249,7 +286,9 @@ class Member:
         if LOW in own:
             # Neither gloo nor NCCL gathers int16.
             own[LOW] = self._spread(local_part(own[LOW]).unsqueeze(-1).view(torch.uint8), "byte")
-        return own | {name: value for name, value in entry.items() if name not in self._shown}
+        if "step" not in saved:
+            del own["step"]
+        return own | {name: value for name, value in saved.items() if name not in self._shown}
 
 
 def _with_usable_hidden_bits(states: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:

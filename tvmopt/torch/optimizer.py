@@ -2,16 +2,17 @@
 
 import contextlib
 import copy
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from ..rules import Rule
 from ..runtime.abi.options import MOST_THREADS, parse_integer
-from ..runtime.abi.signature import Signature
+from ..runtime.abi.signature import Signature, parse_flag
 from ..runtime.abi.spec import weight_format
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import KernelSource
@@ -23,7 +24,7 @@ from ..runtime.state.parameter import Parameter
 from .checkpoint import merged_groups
 from .coded import has_codes
 from .member import awaits_memory, check_unwrapped
-from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Options, plain
+from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Defaults, Options, plain
 from .roster import Roster
 from .scaling import has_float16_gradients, report_skip
 from .shards import zero_redundancy_group
@@ -53,10 +54,12 @@ class Optimizer(torch.optim.Optimizer):
         threads: CPU threads; by default torch's count.
         shard_group: the process group that holds the rest of the model, for the gradient norm.
             DTensor parameters and ZeroRedundancyOptimizer don't need it.
+        export_float32: make `state_dict()` give decoded copies, for libraries that call it.
     """
 
     _signature: ClassVar[Signature]
     _origin: ClassVar[Rule | Bundle]
+    _twin: ClassVar[type | None] = None  # torch's class for the same rule, a base only for `isinstance`
 
     export_float32: bool = False
     """What `state_dict()` does by default, for libraries that call it."""
@@ -64,7 +67,9 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, options: Mapping[str, Any]) -> None:
         if type(self) is Optimizer:
             raise InvalidTypeError("Optimizer is a base class; use one such as AdamW, or optimizer_class()")
-        bundle, threads, shard_group = (options[name] for name in OPTIMIZER_DEFAULTS)
+        bundle, threads, shard_group, export_float32 = map(options.get, OPTIMIZER_DEFAULTS)
+        if export_float32 is not None and parse_flag("export_float32", export_float32):
+            self.export_float32 = True
         self._threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
         if shard_group is not None and not isinstance(shard_group, torch.distributed.ProcessGroup):
             raise InvalidTypeError(f"shard_group is {shard_group!r}, expected a ProcessGroup")
@@ -74,8 +79,19 @@ class Optimizer(torch.optim.Optimizer):
         own = {name: value for name, value in options.items() if name not in OPTIMIZER_DEFAULTS}
         defaults = {name: plain(value, keep_live=True) for name, value in own.items()}
         Options(self._source.signature, defaults, new=True)
-        super().__init__(params, defaults)
+        in_torch = inspect.signature(self._twin).parameters if self._twin else ()
+        self._past_twin().__init__(params, Defaults.of(defaults, in_torch))
         self.state = self._table
+
+    def _past_twin(self) -> Any:
+        """`super()`, but for the twin and its own bases, which would set up state of their own."""
+        skipped = self._twin.__mro__ if self._twin else (Optimizer, torch.optim.Optimizer)
+        return super(skipped[skipped.index(torch.optim.Optimizer) - 1], self)
+
+    @property
+    def share_memory(self) -> NoReturn:
+        """Hides the method of torch's Adagrad."""
+        raise AttributeError("share_memory is not supported: state can't be shared between processes")
 
     def _start(self) -> None:
         """Set up what neither a copy nor a checkpoint carries."""
@@ -107,10 +123,11 @@ class Optimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **own, "_bundle": self._bundle and self._bundle.folder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        self._past_twin().__setstate__(state)
         if "_bundle" in state:  # a copy; load_state_dict comes here too
             self._bundle = state["_bundle"] and Bundle(state["_bundle"])
-            self.defaults.update(IMPLIED.get(self._signature.name, {}))  # older pickles lack them
+            implied = IMPLIED.get(self._signature.name, {})  # older pickles lack them
+            self.defaults = Defaults(self.defaults | implied)
             self._start()
             if any(map(has_codes, self.state.values())):
                 with contextlib.suppress(Error):  # the first step raises it again
@@ -118,7 +135,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        param_group.update({name: plain(param_group[name], keep_live=True) for name in self._option_names})
+        options = GROUP_DEFAULTS | param_group
+        param_group.update({name: plain(options[name], keep_live=True) for name in self._option_names})
         try:
             self._check_group(self.param_groups[-1])
         except BaseException:
@@ -131,21 +149,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         storage = Options(self._source.signature, group, new=True).variant.storage
-        for name, own in zip(
-            OPTIMIZER_DEFAULTS, (self._bundle, self._threads, self._shard_group), strict=True
-        ):
+        whole = self._bundle, self._threads, self._shard_group, self.export_float32
+        for (name, unset), own in zip(OPTIMIZER_DEFAULTS.items(), whole, strict=True):
             # ZeroRedundancyOptimizer repeats all of its keywords in each group.
-            if group.get(name) is not None and own is None:
+            if group.get(name) not in (None, unset) and own is unset:
                 raise InvalidValueError(f"{name} holds for the whole optimizer, so a group can't set it")
         if len(set(group["params"])) != len(group["params"]):
             raise InvalidValueError("a parameter is listed twice in a group, expected each one once")
-        for dtype in {tensor.dtype for tensor in group["params"]}:
-            if dtype.is_complex:
-                raise InvalidTypeError(
-                    f"a parameter has dtype {dtype}; keep it as torch.view_as_real gives it"
-                )
-            if dtype == torch.float16:
-                weight_format("float16", storage.weights)
+        if any(tensor.dtype.to_real() == torch.float16 for tensor in group["params"]):
+            weight_format("float16", storage.weights)
 
     @property
     def grad_norm(self) -> float | None:
@@ -183,8 +195,9 @@ class Optimizer(torch.optim.Optimizer):
         return self.state is self._table and self._table.watch.showing is self._roster
 
     def _refreshed(self) -> Roster:
+        defaults = GROUP_DEFAULTS | self.defaults
         for group in self.param_groups:  # a wrapper that shares the list may know only torch's keys
-            group.update({name: value for name, value in self.defaults.items() if name not in group})
+            group.update({name: value for name, value in defaults.items() if name not in group})
         return self._adopt(Roster(self._source, self.param_groups, self.state, self._roster))
 
     def _adopt(self, roster: Roster) -> Roster:
@@ -249,7 +262,7 @@ class Optimizer(torch.optim.Optimizer):
     def _stepper_of_all(self) -> Stepper:
         roster = self._current()
         stepper = self._steppers.get(None)
-        if stepper and not all(member.fits for member in stepper.sharded):
+        if stepper and not all(member.fits for member in stepper.indirect):
             roster, stepper = self._refreshed(), None
         if stepper and all(grad is None for grad in map(gradient_of, stepper.dormant)):
             return stepper
@@ -297,7 +310,9 @@ class Optimizer(torch.optim.Optimizer):
                 state[key] = contents(entry) if isinstance(entry, dict) else entry
             for seat in self._current().seats.values():
                 if seat.member:
-                    state[seat.position] = seat.member.exported(contents(self._table[seat.tensor]), decode)
+                    state[seat.position] = seat.member.exported(self._table.entry(seat.tensor), decode)
+            if not any(state.values()):
+                state.clear()  # as for torch's SGD without momentum
 
         with self._lock, self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ TORCH_DEFAULTS = {"foreach": None, "fused": None, "capturable": False, "differen
 STORAGE_DEFAULTS = {"weights": None, "state": "float32"}
 _STEP_DEFAULTS = {"duplicates": None, "max_grad_norm": None, "skip_nonfinite": False, "seed": 0}
 GROUP_DEFAULTS = {**TORCH_DEFAULTS, **STORAGE_DEFAULTS, **_STEP_DEFAULTS}
-OPTIMIZER_DEFAULTS = {"bundle": None, "threads": None, "shard_group": None}
+OPTIMIZER_DEFAULTS = {"bundle": None, "threads": None, "shard_group": None, "export_float32": False}
 
 # torch's Adam reads these from a checkpoint's groups, and would otherwise take them to be False.
 IMPLIED = {"adamw": {"decoupled_weight_decay": True}, "amsgrad": {"amsgrad": True}}
@@ -30,6 +30,23 @@ _REFUSED = {
     "capturable": "a step can't be captured in a CUDA graph",
     "differentiable": "autograd can't see into the kernels",
 }
+
+
+class Defaults(dict[str, Any]):
+    """An optimizer's `defaults`. Options that torch's class lacks are listed only if set, but can be read."""
+
+    def __missing__(self, name: str) -> Any:
+        return GROUP_DEFAULTS[name]
+
+    get = Mapping.get  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], in_torch: Container[str]) -> "Defaults":
+        usual = {name: (type(x), x) for name, x in GROUP_DEFAULTS.items() if name not in in_torch}
+        return cls({name: x for name, x in options.items() if usual.get(name) != (type(x), x)})
 
 
 @dataclass(frozen=True)

@@ -50,16 +50,16 @@ class Roster:
                 if tensor in self.seats:
                     raise InvalidValueError(f"parameter {self.seats[tensor].key!r} is listed twice")
                 seat = self.seats[tensor] = Seat(tensor, key, len(self.seats), number, place)
-                if (entry := checked_entry(state.get(tensor), key)) and not awaits_memory(tensor):
-                    old = earlier.seats.get(tensor) if earlier else None
-                    before = old.member if old else None
-                    if before and before.stands_for(entry, self.options[number]):
-                        seat.member = before
-                    else:
-                        replaced = before or (earlier._member_at(seat) if earlier else None)
-                        seat.member = self._new_member(seat, entry, checkpoint, replaced)
-                        if before:
-                            seat.member.succeed(before)
+                entry = checked_entry(state.get(tensor), key)
+                old = earlier.seats.get(tensor) if earlier else None
+                before = old.member if old else None
+                if before and before.stands_for(entry, self.options[number]):
+                    seat.member = before
+                elif entry and not awaits_memory(tensor):
+                    replaced = before or (earlier._member_at(seat) if earlier else None)
+                    seat.member = self._new_member(seat, entry, checkpoint, replaced)
+                    if before:
+                        seat.member.succeed(before)
 
     def _member_at(self, seat: Seat) -> Member | None:
         """The member that has the place of another roster's seat."""

@@ -136,7 +136,7 @@ class Sharding:
 def resharding_error(label: str) -> FormatError:
     return FormatError(
         f"the 8-bit state of {label} was saved with another sharding; "
-        "save it with export_float32 = True to move between shardings"
+        "save it with export_float32=True to move between shardings"
     )
 
 

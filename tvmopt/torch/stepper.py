@@ -39,7 +39,7 @@ class _Part:
         self.engine = Engine(rule, [member.parameter for member in members])
         self._tensors = [member.tensor for member in members]
         self._groups = np.array([seat.group for seat in seats if seat.member], np.intp)
-        self._sharded = [(i, member.sharding) for i, member in enumerate(members) if member.sharding]
+        self._indirect = [(i, member) for i, member in enumerate(members) if member.indirect]
         self.values = np.zeros((1, rule.width))
 
     def set_values(self, rows: np.ndarray) -> None:
@@ -47,16 +47,16 @@ class _Part:
 
     def gradients(self) -> list[Any]:
         grads = list(map(gradient_of, self._tensors))
-        if self._sharded:
+        if self._indirect:
             with torch.no_grad():
-                for i, sharding in self._sharded:
-                    grads[i] = sharding.local(grads[i])
+                for i, member in self._indirect:
+                    grads[i] = member.local(grads[i])
         return grads
 
     def tell_autograd(self, grads: Sequence[Any]) -> None:
         """The engine has marked the local tensors as written, but not the DTensors around them."""
-        if self._sharded:
-            written = [self._tensors[i] for i, _ in self._sharded if grads[i] is not None]
+        if self._indirect:
+            written = [self._tensors[i] for i, _ in self._indirect if grads[i] is not None]
             torch.autograd.graph.increment_version(written)
 
 
@@ -104,7 +104,7 @@ class Stepper:
         self._options = [options[group] for group in used] or list(options[:1])
         numbers = {group: number for number, group in enumerate(used)}
         self.dormant = [seat.tensor for seat in seats if not seat.member]
-        self.sharded = [seat.member for seat in seats if seat.member and seat.member.sharding]
+        self.indirect = [seat.member for seat in seats if seat.member and seat.member.indirect]
 
         measures = any(group.gate.measures for group in options)
         skips = any(group.gate.skip_nonfinite for group in options)

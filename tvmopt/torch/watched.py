@@ -21,7 +21,7 @@ _READS = ("__getitem__", "__iter__", "items", "values")
 class Watch:
     showing: object = None  # the roster whose states the entries show, until one is edited
     lent: bool = False  # whether someone may hold a state tensor, and so give it other memory
-    copying: dict[int, "Entry"] = field(default_factory=dict)  # those that have lent a decoded copy
+    copying: dict[int, "Entry"] = field(default_factory=dict)  # those that have lent a copy
 
 
 def _reporting(name: str, lends: bool) -> Callable[..., Any]:
@@ -45,7 +45,8 @@ def contents(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, zlib.crc32(local_part(tensor).float().numpy(force=True).ravel().data)
+    values = local_part(tensor).to(torch.promote_types(tensor.dtype, torch.float32))  # NumPy has no bfloat16
+    return tensor.shape, zlib.crc32(values.numpy(force=True).ravel().data)
 
 
 class _ReportingDict(dict[str, Any]):
@@ -56,7 +57,7 @@ class Entry(_ReportingDict):
     """The state of the parameter `owner`. A copy is a plain dict.
 
     An 8-bit state is listed as codes and scales. Under its own name it gives a decoded copy, which counts as
-    assigned once it has been edited.
+    assigned once it has been edited. The kernels count steps in float64, so "step" gives a copy too.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -65,6 +66,13 @@ class Entry(_ReportingDict):
         self.watch, self.owner = Watch(), None
         self.decoders: dict[str, Callable[[Mapping[str, Any]], torch.Tensor]] = {}
         self._copies: dict[str, tuple[torch.Tensor, object]] = {}
+        self.count: torch.Tensor | None = None  # a view of the kernels' own
+        self.lists_count = True  # or else it is listed once someone asks for it
+        self._count_copy: tuple[torch.Tensor, float] | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return self._lend_count() if name == "step" and value is self.count is not None else value
 
     def _has_codes(self, name: Any) -> bool:
         return name in self.decoders and super().__contains__(name + CODES)
@@ -73,6 +81,9 @@ class Entry(_ReportingDict):
         return super().__contains__(name) or self._has_codes(name)
 
     def __missing__(self, name: str) -> torch.Tensor:
+        if name == "step" and self.count is not None and not self.lists_count:
+            self[name] = self.count
+            return self.count
         if not self._has_codes(name):
             raise KeyError(name)
         present = contents(self)
@@ -86,13 +97,46 @@ class Entry(_ReportingDict):
         super().__delitem__(name)
 
     def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
-        if not self._has_codes(name):
+        if name not in self:
             return super().pop(name, *default)
         value = self[name]
         del self[name]
         return value
 
     get, setdefault = Mapping.get, MutableMapping.setdefault  # type: ignore[assignment]
+    items, values = Mapping.items, Mapping.values  # type: ignore[assignment]
+
+    def _lend_count(self) -> torch.Tensor:
+        """The count in torch's dtype, for as long as that holds it exactly."""
+        assert self.count is not None
+        self._take_count()
+        value = self.count.item()
+        wide = value > 2**24 or torch.get_default_dtype() == torch.float64
+        dtype = torch.float64 if wide else torch.float32
+        with torch.inference_mode(False):
+            copy = self._count_copy[0] if self._count_copy else torch.empty((), dtype=dtype, device="cpu")
+            if copy.dtype != dtype:
+                copy.data = copy.to(dtype)
+        self._count_copy, self.watch.copying[id(self)] = (copy.fill_(value), value), self
+        return copy
+
+    def _take_count(self) -> None:
+        if self._count_copy and self.count is not None:
+            copy, value = self._count_copy
+            if (now := copy.item()) != value:
+                self.count.fill_(now)
+                self._count_copy = copy, now
+            if dict.get(self, "step") is copy:  # put back as it was, so the state need not be made anew
+                dict.__setitem__(self, "step", self.count)
+
+    def saved(self) -> dict[str, Any]:
+        """What a checkpoint needs. Without a count it would be taken to have stepped."""
+        present = contents(self)
+        if self.count is not None and (
+            present["step"] is self.count if "step" in present else not (self.lists_count or self.count)
+        ):
+            present["step"] = self._lend_count()
+        return present
 
     def _lend(self, name: str, held: torch.Tensor | None) -> torch.Tensor:
         copy = self.decoders[name](dict(dict.items(self)))
@@ -103,7 +147,8 @@ class Entry(_ReportingDict):
         return copy
 
     def take_edits(self) -> None:
-        """Assign the decoded copies that have changed."""
+        """Assign the copies that have changed."""
+        self._take_count()
         for name, (copy, checksum) in list(self._copies.items()):
             if not self._has_codes(name) or dict.get(self, name, copy) is not copy:
                 del self._copies[name]
@@ -113,15 +158,19 @@ class Entry(_ReportingDict):
     def renew_copies(self) -> None:
         """After a step: bring the copies that someone still holds up to date, and free the others."""
         copies = {name: weakref.ref(copy) for name, (copy, _) in self._copies.items()}
-        self._copies = {}
+        count = self._count_copy and (weakref.ref(self._count_copy[0]), self._count_copy[1])
+        self._copies, self._count_copy = {}, None
         self.watch.copying.pop(id(self), None)
+        if count and (held := count[0]()) is not None:
+            self._count_copy = held, count[1]
+            self._lend_count()
         for name, copy in copies.items():
             if (held := copy()) is not None and self._has_codes(name):
                 self._lend(name, held)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.watch.lent = True
-        return dict, (), None, None, iter(contents(self).items())
+        return dict, (), None, None, iter(self.saved().items())
 
 
 class StateTable(defaultdict[Any, Any]):
@@ -145,7 +194,7 @@ class StateTable(defaultdict[Any, Any]):
         return entry
 
     def copying(self, key: Any = None) -> list[Entry]:
-        """The entries that have lent a decoded copy: all, or that of `key`."""
+        """The entries that have lent a copy: all, or that of `key`."""
         found = self.watch.copying
         if key is None:
             return list(found.values())

@@ -38,9 +38,7 @@ def export(parameter: Parameter, float32: bool) -> dict[str, Any]:
     return {"step": int(clock[Clock.STEP]), **scalars, **arrays}
 
 
-def prepare_import(
-    parameter: Parameter, entry: Any, where: str = "", by_row: bool = False
-) -> Callable[[], None]:
+def prepare_import(parameter: Parameter, entry: Any, where: str = "", by_row: int = 0) -> Callable[[], None]:
     """Check an entry in any storage format and convert it. Only the returned function writes.
 
     `by_row` asks for blocks that end at rows, even where the entry's scales do not.

@@ -1,0 +1,60 @@
+"""Reads the checkpoints of bitsandbytes, torchao and lion-pytorch, without importing them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..runtime.errors import FormatError
+
+_NESTED = "__bnb_optimizer_quant_state__"
+_ADAM = ("exp_avg", "exp_avg_sq")
+_NUMBERED = {"adam": _ADAM, "adamw": _ADAM, "lion": ("exp_avg",)}  # bitsandbytes' state1 and state2
+_PARTS = [f"{part}{number}" for part in ("state", "qmap", "absmax") for number in (1, 2)]
+_BLOCKS = (256, 2048)  # today's, and that of its earlier releases
+
+
+def is_bitsandbytes(entry: Any) -> bool:
+    """Its optimizers number their states, and keep the count beside them."""
+    return isinstance(entry, Mapping) and (_NESTED in entry or "state1" in entry) and "step" in entry
+
+
+def translated(rule: str, entry: Mapping[str, Any], label: str) -> Mapping[str, Any]:
+    """An entry under torch's keys."""
+    if rule in _NUMBERED and is_bitsandbytes(entry):
+        return _from_bitsandbytes(rule, entry, f"bitsandbytes' state of {label}")
+    if rule == "lion" and "exp_avg" in entry:
+        return {"step": 1, **entry}  # lion-pytorch does not count
+    return entry
+
+
+def dequantised(value: Any) -> Any:
+    """torchao keeps a state in a tensor subclass, which can decode itself."""
+    return value.dequantize() if type(value).__module__.startswith("torchao.optim.") else value
+
+
+def _from_bitsandbytes(rule: str, entry: Mapping[str, Any], where: str) -> dict[str, Any]:
+    flat = {**entry, **entry.get(_NESTED, {})}
+    found, names = [n for n in (1, 2) if f"state{n}" in flat], _NUMBERED[rule]
+    if len(found) != len(names):
+        raise FormatError(f"{where} has {len(found)} moments, expected {len(names)} for {rule}")
+    if "unorm_vec" in flat or "gnorm_vec" in flat:
+        raise FormatError(f"{where} is from a run with max_unorm or percentile_clipping, which {rule} lacks")
+    moments = {
+        name: _values(flat[f"state{n}"], flat.get(f"qmap{n}"), flat.get(f"absmax{n}"), where)
+        for n, name in zip(found, names, strict=True)
+    }
+    return {key: value for key, value in entry.items() if key not in (_NESTED, *_PARTS)} | moments
+
+
+def _values(codes: Any, table: Any, largest: Any, where: str) -> Any:
+    """A code picks a fraction of its block's largest value from the table."""
+    if getattr(codes, "dtype", None) != torch.uint8:
+        return codes
+    if isinstance(table, torch.Tensor) and isinstance(largest, torch.Tensor) and table.shape == (256,):
+        count = codes.numel()
+        for block in _BLOCKS:
+            if largest.shape == (-(-count // block),):
+                scales = largest.float().repeat_interleave(block)[:count]
+                return table.float()[codes.flatten().int()].mul_(scales).view(codes.shape)
+    raise FormatError(f"{where} has 8-bit codes without their qmap and an absmax for each block of 256")

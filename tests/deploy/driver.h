@@ -14,7 +14,7 @@
 static void *load(const char *name, size_t bytes) {
   void *data = malloc(bytes + 1);
   FILE *file = fopen(name, "rb");
-  if (!file || fread(data, 1, bytes, file) != bytes) abort();
+  if (!file || !data || fread(data, 1, bytes, file) != bytes) abort();
   fclose(file);
   return data;
 }

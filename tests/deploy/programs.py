@@ -91,6 +91,7 @@ class Case:
             if (step != {self.steps}) abort();
             store("{n}.weight", weight, {weight.nbytes}); store("{n}.grads", grads, {grads.nbytes});
             {" ".join(stores)}
+            free(weight), free(grads), free(state), free(options.workspace);
         }}"""
 
     def read(self, folder, n):

@@ -160,6 +160,7 @@ def test_format_exports_and_imports(target, form, start, compilers_own, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.heavy  # zig first builds its runtime
 def test_a_program_links_against_the_system_library_of_macos(tmp_path):
     zig = [sys.executable, "-m", "ziglang", "cc", "--target=aarch64-macos.11.0"]
     programs.build(few(), "macos-arm64", tmp_path, linker=zig)

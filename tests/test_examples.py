@@ -46,3 +46,12 @@ def test_only_nearest_rounding_falls_behind_float32(example, tmp_path):
     assert losses.pop("bf16 nearest") > 1.5 * losses["float32"]
     assert list(losses.values()) == pytest.approx([losses["float32"]] * 4, rel=0.05)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_relax_library_has_torchs_losses(example, tmp_path):
+    printed = example("relax_mlp.py", tmp_path / "mlp.so", "--steps", 200)
+    ours, theirs = (
+        [float(x) for x in re.findall(rf"{label} ([\d.]+)", printed)] for label in ("loss", "torch")
+    )
+    assert len(ours) == 5 and ours[-1] < ours[0] / 10
+    assert ours == pytest.approx(theirs, abs=1e-5)

@@ -17,7 +17,7 @@ ORDER = [
     *(f"runtime.{part}" for part in ("optimizer", "bundles", "tools", "commands")),
     *("runtime", "rules", "schedules", "tuning_logs"),
     *(f"compiler.{part}" for part in ("front", "ir", "formats", "stages", "targets", "cpu", "cuda")),
-    *("compiler", "builder", "tuning", "api", "te", "torch", "", "cli", "__main__"),
+    *("compiler", "builder", "tuning", "api", "te", "lists", "relax", "jax", "torch", "", "cli", "__main__"),
 ]
 LARGEST_FOLDER = 13
 

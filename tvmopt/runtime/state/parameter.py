@@ -44,6 +44,12 @@ def random_stream(seed: int, position: int) -> int:
     return (seed * 0x9E3779B97F4A7C15 + position * 0xD1B54A32D192ED03 + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
+def slot_shape(per: str, shape: tuple[int, ...], row_axes: int, keepdims: bool) -> tuple[int, ...]:
+    return (
+        codecs.scale_shape(shape, row_axes) if per == "block" else state_shape(per, shape, row_axes, keepdims)
+    )
+
+
 class Parameter:
     """`switches` are the fixed ones that are on, and `present` those that hyperparameters turn on at first.
 
@@ -164,9 +170,7 @@ class Parameter:
         return hidden + [slot for state in states.values() for slot in state.slots]
 
     def slot_shape(self, per: str, by_row: int) -> tuple[int, ...]:
-        if per == "block":
-            return codecs.scale_shape(self.shape, by_row)
-        return state_shape(per, self.shape, by_row, self.source.signature.keepdims)
+        return slot_shape(per, self.shape, by_row, self.source.signature.keepdims)
 
     @property
     def state_bytes(self) -> int:

@@ -124,7 +124,7 @@ static int read_integer(reader *in, const char *name, int64_t *value) {
 static int read_threads(reader *in) {
   int64_t threads;
   TVMOPT_TRY(read_integer(in, "threads", &threads));
-  if (threads < 1 || threads > TVMOPT_MOST_THREADS)
+  if (threads < !in->session.alone || threads > TVMOPT_MOST_THREADS)
     return FAIL("ValueError", "the thread count is %lld, expected 1 to %d", (long long)threads, TVMOPT_MOST_THREADS);
   in->session.threads = (int)threads;
   return 0;

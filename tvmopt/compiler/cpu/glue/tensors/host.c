@@ -1,4 +1,6 @@
 /* The CPU as the entries' device. */
+#define _GNU_SOURCE
+#include <sched.h>
 #include <string.h>
 
 #include "tensors.h"
@@ -6,6 +8,9 @@
 const int tvmopt_device_type = kDLCPU;
 
 int tvmopt_device_open(tvmopt_session *session) {
+  _Static_assert(CPU_SETSIZE <= TVMOPT_MOST_THREADS, "a team has room for every core");
+  cpu_set_t cores;
+  if (!session->threads) session->threads = sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
   return tvmopt_cpu_fits() ? 0 : tvmopt_fail(session, "RuntimeError", "%s", tvmopt_message(TVMOPT_UNSUPPORTED_CPU));
 }
 

@@ -48,7 +48,8 @@ typedef struct {
 typedef struct {
   const char *name;
   int place; /* in a list, of the weight that an error is about; else -1 */
-  int threads, alone; /* `alone` keeps it off OpenMP's threads, which go on spinning after their work */
+  int alone;   /* keeps it off OpenMP's threads, which go on spinning after their work */
+  int threads; /* if `alone`, 0 stands for the process's cores */
   double max_norm;
   int skip_nonfinite, stepped;
   tvmopt_task *tasks;

@@ -3,6 +3,7 @@
 import copy
 import operator
 import pickle
+import weakref
 from collections import defaultdict
 
 import pytest
@@ -107,16 +108,29 @@ def test_a_state_tensor_that_the_user_holds_stays_live(alone):
     assert_alike(ours, theirs)
 
 
-def test_a_count_that_the_user_holds_stays_live_and_exact():
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_count_that_the_user_holds_stays_live_and_exact(alone):
     opt = AdamW(parameters())
     train(opt)
     entry = opt.state[held(opt)[0]]
     count, address = entry["step"], entry["exp_avg"].data_ptr()
     entry["step"] = count.fill_(2**24 - 1)
     for expected in (2**24, 2**24 + 1, 2**24 + 2):
-        opt.step()
-        assert count.item() == opt.state_dict()["state"][0]["step"].item() == expected
+        opt.step_parameter(held(opt)[0]) if alone else opt.step()
+        assert count.item() == expected
+    assert opt.state_dict()["state"][0]["step"].item() == expected
     assert entry["step"] is count and entry["exp_avg"].data_ptr() == address
+
+
+def test_a_kept_state_dict_follows_the_steps_and_a_dropped_one_is_forgotten():
+    ours, theirs = pair()
+    train(ours, theirs)
+    kept = [opt.state_dict()["state"] for opt in (ours, theirs)]
+    train(ours, theirs)
+    close(*kept)
+    count = weakref.ref(kept.pop(0)[0]["step"])
+    ours.step()
+    assert count() is None
 
 
 @pytest.mark.parametrize("momentum", [0, 0.5])

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn
@@ -24,7 +23,7 @@ from ..runtime.state.parameter import Parameter
 from .checkpoint import merged_groups
 from .coded import has_codes
 from .member import awaits_memory, check_unwrapped
-from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Defaults, Options, plain
+from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Defaults, Options, plain, usual_options
 from .roster import Roster
 from .scaling import has_float16_gradients, report_skip
 from .shards import zero_redundancy_group
@@ -79,8 +78,7 @@ class Optimizer(torch.optim.Optimizer):
         own = {name: value for name, value in options.items() if name not in OPTIMIZER_DEFAULTS}
         defaults = {name: plain(value, keep_live=True) for name, value in own.items()}
         Options(self._source.signature, defaults, new=True)
-        in_torch = inspect.signature(self._twin).parameters if self._twin else ()
-        self._past_twin().__init__(params, Defaults.of(defaults, in_torch))
+        self._past_twin().__init__(params, Defaults.of(defaults, self._signature, self._twin))
         self.state = self._table
 
     def _past_twin(self) -> Any:
@@ -127,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_bundle" in state:  # a copy; load_state_dict comes here too
             self._bundle = state["_bundle"] and Bundle(state["_bundle"])
             implied = IMPLIED.get(self._signature.name, {})  # older pickles lack them
-            self.defaults = Defaults(self.defaults | implied)
+            self.defaults = Defaults.of(self.defaults | implied, self._signature, self._twin)
             self._start()
             if any(map(has_codes, self.state.values())):
                 with contextlib.suppress(Error):  # the first step raises it again
@@ -135,13 +133,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        options = GROUP_DEFAULTS | param_group
+        options = self._all_defaults | param_group
         param_group.update({name: plain(options[name], keep_live=True) for name in self._option_names})
         try:
             self._check_group(self.param_groups[-1])
         except BaseException:
             self.param_groups.pop()
             raise
+
+    @property
+    def _all_defaults(self) -> dict[str, Any]:
+        return usual_options(self._signature) | self.defaults
 
     @property
     def _option_names(self) -> list[str]:
@@ -189,13 +191,12 @@ class Optimizer(torch.optim.Optimizer):
         return self._refreshed()
 
     def _state_is_unedited(self, tensor: torch.Tensor | None = None) -> bool:
-        for entry in self._table.copying(tensor):
-            entry.take_edits()
+        self._table.take_edits(tensor)
         # A wrapper that copies our attributes shares the table, and may have shown a roster of its own.
         return self.state is self._table and self._table.watch.showing is self._roster
 
     def _refreshed(self) -> Roster:
-        defaults = GROUP_DEFAULTS | self.defaults
+        defaults = self._all_defaults
         for group in self.param_groups:  # a wrapper that shares the list may know only torch's keys
             group.update({name: value for name, value in defaults.items() if name not in group})
         return self._adopt(Roster(self._source, self.param_groups, self.state, self._roster))
@@ -228,8 +229,7 @@ class Optimizer(torch.optim.Optimizer):
                 if self._epoch != Parameter.epoch:
                     self._epoch = Parameter.epoch
                     self._current().install(self._table)
-                for entry in self._table.copying():
-                    entry.renew_copies()
+                self._table.renew_copies()
         return loss
 
     @torch.compiler.disable
@@ -239,8 +239,7 @@ class Optimizer(torch.optim.Optimizer):
             self._run(lambda: self._stepper_of(parameter), 1.0)
             if self._roster:
                 self._roster.install_one(self._roster.seats[parameter], self._table)
-            for entry in self._table.copying(parameter):
-                entry.renew_copies()
+            self._table.renew_copies(parameter)
             self._opt_called = True  # or else a scheduler warns that it runs before the first step
 
     def _run(self, prepare: Callable[[], Stepper], unscale: float) -> None:

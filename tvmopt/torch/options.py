@@ -1,9 +1,10 @@
 """Reads a parameter group, which schedulers and users may change at any time."""
 
+import inspect
 import itertools
 import numbers
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,11 +33,18 @@ _REFUSED = {
 }
 
 
+def usual_options(rule: Signature) -> dict[str, Any]:
+    """The default of each option that a group has."""
+    return {name: option.default for name, option in rule.options.items()} | GROUP_DEFAULTS
+
+
 class Defaults(dict[str, Any]):
     """An optimizer's `defaults`. Options that torch's class lacks are listed only if set, but can be read."""
 
+    unlisted: Mapping[str, Any] = {}
+
     def __missing__(self, name: str) -> Any:
-        return GROUP_DEFAULTS[name]
+        return self.unlisted[name]
 
     get = Mapping.get  # type: ignore[assignment]
 
@@ -44,9 +52,17 @@ class Defaults(dict[str, Any]):
         return dict, (), None, None, iter(self.items())
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], in_torch: Container[str]) -> "Defaults":
-        usual = {name: (type(x), x) for name, x in GROUP_DEFAULTS.items() if name not in in_torch}
-        return cls({name: x for name, x in options.items() if usual.get(name) != (type(x), x)})
+    def of(cls, options: Mapping[str, Any], rule: Signature, twin: type | None) -> "Defaults":
+        listed = inspect.signature(twin).parameters if twin else rule.options
+        unlisted = {name: value for name, value in usual_options(rule).items() if name not in listed}
+        unset = {
+            name
+            for name, x in unlisted.items()
+            if type(options.get(name)) is type(x) and options.get(name) == x
+        }
+        defaults = cls({name: value for name, value in options.items() if name not in unset})
+        defaults.unlisted = unlisted
+        return defaults
 
 
 @dataclass(frozen=True)

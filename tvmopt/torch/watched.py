@@ -9,19 +9,90 @@ from typing import Any
 
 import torch
 
+from ..runtime.process.locks import new_lock
 from .coded import CODES
 from .shards import local_part
 
 _EDITS = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
 # With its own __iter__, a dict is copied through __getitem__.
 _READS = ("__getitem__", "__iter__", "items", "values")
+_EXACT = 2**24  # the last count that float32 can tell from the next
+_LOCK = new_lock()
+
+
+def _locked(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Another thread may read a count, to log it, while a step renews the copies."""
+
+    def locked(*args: Any) -> Any:
+        with _LOCK:
+            return method(*args)
+
+    return locked
+
+
+class Counts:
+    """Copies in torch's dtype of the kernels' float64 step counts, each by the id of its count.
+
+    A state dict that the user keeps has one for every parameter, so a step handles them all at once.
+    """
+
+    def __init__(self) -> None:
+        self.copies: dict[int, torch.Tensor] = {}
+        self._counts: dict[int, torch.Tensor] = {}
+        self._values: dict[int, float] = {}  # that the copies were given
+
+    @_locked
+    def lend(self, count: torch.Tensor) -> torch.Tensor:
+        self.take(count)
+        key, value = id(count), count.item()
+        wide = value > _EXACT or torch.get_default_dtype() == torch.float64
+        with torch.inference_mode(False):
+            fresh = torch.tensor(value, dtype=torch.float64 if wide else torch.float32, device="cpu")
+            self.copies.setdefault(key, fresh).data = fresh
+        self._counts[key], self._values[key] = count, value
+        return self.copies[key]
+
+    @_locked
+    def take(self, count: torch.Tensor) -> None:
+        """Write an edit of the copy to the count."""
+        key = id(count)
+        if key in self.copies and (now := self.copies[key].item()) != self._values[key]:
+            count.fill_(now)
+            self._values[key] = now
+
+    @_locked
+    def take_all(self) -> None:
+        if self.copies and self._read() != self._values:
+            for count in self._counts.values():
+                self.take(count)
+
+    @_locked
+    def renew_all(self) -> None:
+        """Bring the copies that someone still holds up to date, and forget the others."""
+        if not self.copies:
+            return
+        weak = list(map(weakref.ref, self.copies.values()))
+        self.copies = {}
+        self.copies = {
+            key: x for key, ref in zip(self._counts, weak, strict=True) if (x := ref()) is not None
+        }
+        self._counts = {key: self._counts[key] for key in self.copies}
+        if self.copies:
+            torch._foreach_copy_(list(self.copies.values()), list(self._counts.values()))
+        self._values = self._read()
+        for key in [key for key, value in self._values.items() if value >= _EXACT]:
+            self.lend(self._counts[key])
+
+    def _read(self) -> dict[int, float]:
+        return dict(zip(self.copies, map(torch.Tensor.item, self.copies.values()), strict=True))
 
 
 @dataclass
 class Watch:
     showing: object = None  # the roster whose states the entries show, until one is edited
     lent: bool = False  # whether someone may hold a state tensor, and so give it other memory
-    copying: dict[int, "Entry"] = field(default_factory=dict)  # those that have lent a copy
+    copying: dict[int, "Entry"] = field(default_factory=dict)  # those that have lent a decoded copy
+    counts: Counts = field(default_factory=Counts)
 
 
 def _reporting(name: str, lends: bool) -> Callable[..., Any]:
@@ -68,11 +139,10 @@ class Entry(_ReportingDict):
         self._copies: dict[str, tuple[torch.Tensor, object]] = {}
         self.count: torch.Tensor | None = None  # a view of the kernels' own
         self.lists_count = True  # or else it is listed once someone asks for it
-        self._count_copy: tuple[torch.Tensor, float] | None = None
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        return self._lend_count() if name == "step" and value is self.count is not None else value
+        return self.watch.counts.lend(value) if name == "step" and value is self.count is not None else value
 
     def _has_codes(self, name: Any) -> bool:
         return name in self.decoders and super().__contains__(name + CODES)
@@ -106,36 +176,12 @@ class Entry(_ReportingDict):
     get, setdefault = Mapping.get, MutableMapping.setdefault  # type: ignore[assignment]
     items, values = Mapping.items, Mapping.values  # type: ignore[assignment]
 
-    def _lend_count(self) -> torch.Tensor:
-        """The count in torch's dtype, for as long as that holds it exactly."""
-        assert self.count is not None
-        self._take_count()
-        value = self.count.item()
-        wide = value > 2**24 or torch.get_default_dtype() == torch.float64
-        dtype = torch.float64 if wide else torch.float32
-        with torch.inference_mode(False):
-            copy = self._count_copy[0] if self._count_copy else torch.empty((), dtype=dtype, device="cpu")
-            if copy.dtype != dtype:
-                copy.data = copy.to(dtype)
-        self._count_copy, self.watch.copying[id(self)] = (copy.fill_(value), value), self
-        return copy
-
-    def _take_count(self) -> None:
-        if self._count_copy and self.count is not None:
-            copy, value = self._count_copy
-            if (now := copy.item()) != value:
-                self.count.fill_(now)
-                self._count_copy = copy, now
-            if dict.get(self, "step") is copy:  # put back as it was, so the state need not be made anew
-                dict.__setitem__(self, "step", self.count)
-
     def saved(self) -> dict[str, Any]:
         """What a checkpoint needs. Without a count it would be taken to have stepped."""
-        present = contents(self)
-        if self.count is not None and (
-            present["step"] is self.count if "step" in present else not (self.lists_count or self.count)
-        ):
-            present["step"] = self._lend_count()
+        present, count = contents(self), self.count
+        if count is not None and present.get("step", None if self.lists_count or count else count) is count:
+            # Keeping a copy of a GPU's count up to date would make every step wait.
+            present["step"] = (self.watch.counts if count.is_cpu else Counts()).lend(count)
         return present
 
     def _lend(self, name: str, held: torch.Tensor | None) -> torch.Tensor:
@@ -148,7 +194,10 @@ class Entry(_ReportingDict):
 
     def take_edits(self) -> None:
         """Assign the copies that have changed."""
-        self._take_count()
+        if self.count is not None and (copy := self.watch.counts.copies.get(id(self.count))) is not None:
+            self.watch.counts.take(self.count)
+            if dict.get(self, "step") is copy:  # put back, so the state need not be made anew
+                dict.__setitem__(self, "step", self.count)
         for name, (copy, checksum) in list(self._copies.items()):
             if not self._has_codes(name) or dict.get(self, name, copy) is not copy:
                 del self._copies[name]
@@ -158,12 +207,10 @@ class Entry(_ReportingDict):
     def renew_copies(self) -> None:
         """After a step: bring the copies that someone still holds up to date, and free the others."""
         copies = {name: weakref.ref(copy) for name, (copy, _) in self._copies.items()}
-        count = self._count_copy and (weakref.ref(self._count_copy[0]), self._count_copy[1])
-        self._copies, self._count_copy = {}, None
+        self._copies = {}
         self.watch.copying.pop(id(self), None)
-        if count and (held := count[0]()) is not None:
-            self._count_copy = held, count[1]
-            self._lend_count()
+        if self.count is not None and id(self.count) in self.watch.counts.copies:
+            self.watch.counts.lend(self.count)
         for name, copy in copies.items():
             if (held := copy()) is not None and self._has_codes(name):
                 self._lend(name, held)
@@ -193,12 +240,24 @@ class StateTable(defaultdict[Any, Any]):
         dict.__setitem__(self, key, entry)
         return entry
 
-    def copying(self, key: Any = None) -> list[Entry]:
-        """The entries that have lent a copy: all, or that of `key`."""
-        found = self.watch.copying
+    def take_edits(self, key: Any = None) -> None:
+        """Before a step of all parameters, or of `key`."""
         if key is None:
-            return list(found.values())
-        return [self[key]] if id(self.get(key)) in found else []
+            self.watch.counts.take_all()
+        for entry in self._copying(key):
+            entry.take_edits()
+
+    def renew_copies(self, key: Any = None) -> None:
+        """After such a step."""
+        if key is None:
+            self.watch.counts.renew_all()
+        for entry in self._copying(key):
+            entry.renew_copies()
+
+    def _copying(self, key: Any) -> list[Entry]:
+        if key is None:
+            return list(self.watch.copying.values())
+        return [entry] if isinstance(entry := self.get(key), Entry) else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())

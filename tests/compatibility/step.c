@@ -24,8 +24,8 @@ int main(int count, char **arguments) {
 
   FILE *file = fopen(arguments[1], "rb");
   if (file) {
-    int whole = fread(&step, sizeof step, 1, file) && fread(state, bytes, 1, file) && fgetc(file) == EOF;
-    need(whole, "the state has another size");
+    int whole = fread(&step, sizeof step, 1, file) && (bytes = fread(state, 1, bytes, file)) && fgetc(file) == EOF;
+    need(whole, "the state has shrunk");
     fclose(file);
   } else {
     need(OF(KERNEL, _init)(state, bytes, ROWS, WIDTH, &hyper) == TVMOPT_OK, "init failed");

@@ -68,13 +68,14 @@ def test_a_checkpoint_with_names_and_scalars():
         assert_as_the_release_went_on(weight, expected[f"next {name}"])
 
 
-@pytest.mark.parametrize("kernel", write.C_STATES)
+@pytest.mark.parametrize("kernel", [x for x in write.C_STATES if not x.startswith(write.WIDENED)])
 def test_a_c_state(kernel, tmp_path):
     tools.need("cc")
     expected, dtype = np.load(STORED / "c" / f"{kernel}.npz"), write.C_STATES[kernel][1]
     weight, state = expected["weight"].astype(dtype), shutil.copy(STORED / "c" / f"{kernel}.bin", tmp_path)
     write.c_program(kernel, tmp_path / "library")(weight, write.values(STEPS + 1, dtype), state)
     assert np.fromfile(state, np.int64, 1)[0] == STEPS + 1
+    assert Path(state).stat().st_size == (STORED / "c" / f"{kernel}.bin").stat().st_size
     assert_as_the_release_went_on(weight, expected["next"])
 
 

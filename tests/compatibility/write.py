@@ -37,11 +37,13 @@ CHECKPOINTS = {
     "rowwise-rows": ("rowwise_adagrad", np.float32, {}),
 }
 
+WIDENED = ("adamax", "lion")  # a state of each had 8 bits in the release, and has 16 now
 # For each kernel, its rule, the weight's dtype and the options of its build.
 C_STATES = {
     "nadam_f32": ("nadam", np.float32, {}),
     "adamw_bf16_split": ("adamw", bfloat16, {"switches": {"amsgrad": False}}),
     "adamw_f32_state_8bit": ("adamw", np.float32, {"switches": {"amsgrad": False}, "state": "8bit"}),
+    **{f"{x}_f32_state_8bit": (x, np.float32, {"state": "8bit"}) for x in WIDENED},
 }
 
 TUNED = {"rules": "sgd", "target": "x86-64", "switches": {"momentum": False}}

@@ -154,13 +154,17 @@ def write(cases, folder, included):
     )
 
 
-def build(cases, target, folder, *flags, linker=None):
+def write_library(cases, target, folder):
     machine = targets.find(target)
-    linker = linker or tools.linker(target)
     kernels = list({case.kernel.spec: case.kernel for case in cases}.values())
     archive = build_library([(x, Space(machine).default) for x in kernels], machine, "tvmopt", False)
     (folder / "libcases.a").write_bytes(archive)
     (folder / "cases.h").write_text(header(kernels, "cases", "tvmopt"))
+
+
+def build(cases, target, folder, *flags, linker=None):
+    linker = linker or tools.linker(target)
+    write_library(cases, target, folder)
     write(cases, folder, "cases.h")
     tools.run(*linker, f"-I{HERE}", *flags, "main.c", "libcases.a", "-lm", "-o", "main", cwd=folder)
 

@@ -72,7 +72,7 @@ def test_it_is_small_and_needs_only_mathematics_from_libc(shipped):
     assert archive.stat().st_size < 100_000
     symbols = re.findall(r"(?m)^[0-9a-f ]+ ([A-Za-z]) (\S+)$", tools.run(tools.need("nm"), "-g", archive))
     foreign = {(kind, name) for kind, name in symbols if not name.startswith("tvmopt_")}
-    allowed = "pow|sqrt|fmax|fmin|ilogb|ldexp|nearbyint|memcpy|memset|strcmp|getauxval"
+    allowed = "pow|sqrt|fmax|fmin|ilogb|ldexp|nearbyint|memcpy|memset|strcmp|strlen|getauxval"
     compilers_own = r"_GLOBAL_OFFSET_TABLE_|__stack_chk_\w+|__mem\w+_chk"
     assert ("U", "pow") in foreign
     for kind, name in foreign:

@@ -227,7 +227,7 @@ class Optimizer:
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` wrote."""
-        self.load_state_dict(checkpoint.load(parse_path("the path", path), self._keys))
+        self.load_state_dict(checkpoint.load(parse_path("the path", path), self._engine.parameters))
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(

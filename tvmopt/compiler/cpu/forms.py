@@ -57,13 +57,13 @@ def array(kind: str, name: str, items: list[str]) -> str:
     return f"static const {kind} {name}[] = {{{', '.join(items) or '0'}}};\n"  # C has no empty array
 
 
-def descriptor(kernel: Kernel, symbol: str, phases: int = -1) -> str:
-    """Declares the functions of a kernel's passes among `phases`, and gathers them into `<symbol>_kernel`."""
+def descriptor(kernel: Kernel, symbol: str) -> str:
+    """Declares the functions of a kernel's passes, and gathers them into `<symbol>_kernel`."""
     layout, text, rows = kernel.layout, "", []
-    for each in (each for each in layout.passes if each.bit & phases):
+    for each in layout.passes:
         kind = "segment" if each.reads else "table"
         text += f"tvmopt_{kind}_fn {symbol}_{each.name};\n"
-        rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}}}")
+        rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}, .adds = {int(each.kind == 'total')}}}")
     fields: dict[str, object] = {
         "words": layout.words,
         "sums": layout.sums,
@@ -107,7 +107,9 @@ def domain(kernel: Kernel, name: str) -> Domain:
     if isinstance(hyper.default, bool):
         return Domain(int(nonzero), 1, ("ZERO_OR_ONE",), "1" if nonzero else "0 or 1")
     if hyper.skips:
-        return Domain(-math.inf, math.inf, ("MAY_BE_NAN",), "any number; 0, infinity or NaN skips the step")
+        return Domain(
+            -math.inf, math.inf, ("MAY_BE_NAN", "SKIPS"), "any number; 0, infinity or NaN skips the step"
+        )
     optional = hyper.optional and hyper.switch != "given"
     flags = ("NOT_ZERO",) * nonzero + ("MAY_BE_NAN",) * optional
     text = Hyper(0.0, low=hyper.low, above=hyper.above, high=hyper.high, below=hyper.below).domain

@@ -4,33 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ...runtime.abi.passes import Phase
 from ...runtime.files import scratch_folder
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..targets import Target
 from ..targets.store import fingerprint
 from ..targets.toolchain import Toolchain
-from . import forms, header
+from . import forms, handles, header, sizes
 from .lowering import lower, write_bare_object
 
-_SOURCES = ("steps.c", "single.c", "library.c", "cpu.c")
-_CLIPPING = ("measure", "total")  # the functions that only a norm over several tensors needs
-_SMALL = ("-Os", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-ident")
-_SHARED = (
-    *(
-        "run_on",
-        "cpu_fits",
-        "shape_fits",
-        "in_domain",
-        "items",
-        "workspace",
-        "partial_bytes",
-        "write_job",
-        "step",
-    ),
-    *("state_bytes", "workspace_bytes", "init", "array", "update"),
+_SOURCES = (
+    *("steps.c", "single.c", "cpu.c"),
+    *(f"library/{name}.c" for name in ("state", "tensor", "list", "checkpoint")),
 )
+_PRIVATE_HEADERS = ("steps.h", "single.h", "library/library.h")
+_SMALL = ("-Os", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-ident")
 
 
 Kernels = Sequence[tuple[Kernel, Knobs]]
@@ -42,8 +30,8 @@ def build_library(kernels: Kernels, target: Target, prefix: str, openmp: bool) -
     with scratch_folder() as folder:
         members = [toolchain.cached_object(forms.GLUE / name, flags, folder) for name in _SOURCES]
         for source, compiled in _written(kernels, target, prefix, folder):
-            members += [source.with_suffix(".o"), compiled]
-            toolchain.compile(source, flags, members[-2])
+            toolchain.compile(source, flags, source.with_suffix(".o"))
+            members += [source.with_suffix(".o"), *compiled]
         toolchain.static_library(members, folder / "library.a")
         return (folder / "library.a").read_bytes()
 
@@ -56,7 +44,7 @@ def library_parts(kernels: Kernels, target: Target, prefix: str, openmp: bool) -
         sources, objects = zip(*_written(kernels, target, prefix, folder), strict=True)
         glue = [forms.GLUE / name for name in _SOURCES]
         texts = {path.name: (top + _with_headers(path)).encode() for path in (*glue, *sources)}
-        return texts | {path.name: path.read_bytes() for path in objects}
+        return texts | {path.name: path.read_bytes() for paths in objects for path in paths}
 
 
 def _with_headers(path: Path) -> str:
@@ -70,21 +58,32 @@ def _with_headers(path: Path) -> str:
 def _settings(target: Target, openmp: bool) -> list[str]:
     """Private symbols carry a digest of what they were built from, so that any libraries link together."""
     tag = fingerprint(target.requires, target.platform, openmp)[:8]
-    renames = [f"-Dtvmopt_{name}=tvmopt_{name}_{tag}" for name in _SHARED]
-    return [*forms.glue_flags(target), *renames, *(["-DTVMOPT_OPENMP"] if openmp else [])]
+    declared = "".join((forms.GLUE / name).read_text() for name in _PRIVATE_HEADERS)
+    shared = re.findall(r"(?m)^(?!static|typedef)\w[\w *]*?\b(tvmopt_\w+)\(", declared)
+    own = [f"-DTVMOPT_BOOKKEEPING={sizes.BOOKKEEPING}", *(["-DTVMOPT_OPENMP"] if openmp else [])]
+    return [*forms.glue_flags(target), *(f"-D{name}={name}_{tag}" for name in shared), *own]
 
 
-def _written(kernels: Kernels, target: Target, prefix: str, folder: Path) -> Iterator[tuple[Path, Path]]:
-    """Each kernel's C, and the object that TVM compiled."""
+def _written(
+    kernels: Kernels, target: Target, prefix: str, folder: Path
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Each kernel's C, and the objects that TVM compiled: a second one for the first release's states."""
     for kernel, knobs in kernels:
-        symbol = f"tvmopt_{fingerprint(kernel.trace.digest, kernel.layout, knobs, target)[:12]}"
-        source, compiled = (folder / kernel.spec.file_name(suffix) for suffix in (".c", ".tvm.o"))
-        source.write_text(
-            '#include <math.h>\n#include <stdbool.h>\n#include "single.h"\n'
-            + header.hyper_struct(kernel.rule.signature, prefix)
-            + forms.descriptor(kernel, symbol, Phase.STEP)
-            + forms.form(kernel, knobs, symbol)
-            + header.definitions(kernel, prefix, f"{symbol}_form")
+        text = '#include <math.h>\n#include <stdbool.h>\n#include "library/library.h"\n'
+        text += header.hyper_struct(kernel.rule.signature, prefix) + header.reader(
+            kernel, prefix, "read_hyper"
         )
-        write_bare_object(lower(kernel, knobs, target, symbol, _CLIPPING), compiled)
-        yield source, compiled
+        objects, symbol = [], None
+        for each, suffix in ((kernel.earlier, ".earlier.tvm.o"), (kernel, ".tvm.o")):
+            if each:
+                earlier, symbol = (
+                    symbol,
+                    f"tvmopt_{fingerprint(each.trace.digest, each.layout, knobs, target)[:12]}",
+                )
+                text += forms.descriptor(each, symbol) + forms.form(each, knobs, symbol)
+                text += handles.handle(each, symbol, "read_hyper", earlier)
+                objects.append(folder / kernel.spec.file_name(suffix))
+                write_bare_object(lower(each, knobs, target, symbol), objects[-1])
+        source = folder / kernel.spec.file_name(".c")
+        source.write_text(text + header.definitions(kernel, prefix, str(symbol)))
+        yield source, objects

@@ -18,7 +18,7 @@ from ..stages import coefficients
 from ..stages.coefficients import Job
 from ..stages.element import Element
 from ..stages.lines import Line, Place
-from ..stages.start import first_items
+from ..stages.start import first_items, widened
 from ..stages.sums import Reader, partial_sums
 from ..stages.update import update_block, updating
 from ..targets import Target
@@ -40,6 +40,7 @@ def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
     helpers = {"start": partial(first_items, kernel=kernel)} | (
         {"group": group} if kernel.spec.mode == "rows" else {}
     )
+    helpers |= {"widen": partial(widened, kernel=kernel)} if kernel.earlier else {}
     for name, write in helpers.items():
         write(code := Code(lowering))
         made[name] = code.function()

@@ -5,7 +5,6 @@ import errno
 import os
 import re
 import resource
-from collections.abc import Container
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +20,7 @@ _llvm = new_lock()  # TVM's LLVM target scope is global
 _CLOSE_ON_EXEC = 1
 
 
-def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str, without: Container[str] = ()) -> Any:
+def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str) -> Any:
     """A TVM module with the functions `<symbol>_<part>`.
 
     The code is already flat and vectorised, so it skips TVM's standard pipeline, whose simplifier changes
@@ -31,7 +30,6 @@ def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str, without: Co
     named = {
         f"{symbol}_{part}": function.with_attr({"global_symbol": f"{symbol}_{part}", "target": machine})
         for part, function in functions(kernel, knobs, target).items()
-        if part not in without
     }
     return generate(tvm.IRModule(named), machine)
 

@@ -1,6 +1,10 @@
-"""A state dict as a safetensors file. Arrays are named "<position>.<state>"; the rest is JSON metadata."""
+"""A state dict as a safetensors file. Arrays are named "<position>.<state>"; the rest is JSON metadata.
+
+The C library reads and writes these files too: see compiler/cpu/glue/library/checkpoint.c.
+"""
 
 import json
+import math
 import numbers
 import zlib
 from collections.abc import Hashable, Iterable, Mapping
@@ -13,6 +17,7 @@ import safetensors.numpy
 
 from ..errors import FileError, FormatError
 from ..files import check_format, replacing, reported
+from .parameter import Parameter
 
 FORMAT = 1
 
@@ -35,11 +40,10 @@ def save(state_dict: Mapping[str, Any], path: Path) -> None:
     arrays: dict[str, np.ndarray] = {}
     entries = []
     for position, (key, entry) in enumerate(state_dict["state"].items()):
-        arrays |= {
-            f"{position}.{name}": value for name, value in entry.items() if isinstance(value, np.ndarray)
-        }
-        scalars = {name: value for name, value in entry.items() if not isinstance(value, np.ndarray)}
-        entries.append([_stored_key(key), scalars])
+        # Floats become arrays, since C has no exact way to read decimals without a heap.
+        binary = {name: value for name, value in entry.items() if isinstance(value, np.ndarray | float)}
+        arrays |= {f"{position}.{name}": np.asarray(value) for name, value in binary.items()}
+        entries.append([_stored_key(key), {name: entry[name] for name in entry if name not in binary}])
     description = json.dumps({**state_dict, "state": entries})
     with replacing(path) as temporary:
         temporary.touch()
@@ -53,9 +57,17 @@ def save(state_dict: Mapping[str, Any], path: Path) -> None:
         temporary.chmod(usual_mode)
 
 
-def load(path: Path, keys: Iterable[Hashable]) -> dict[str, Any]:
-    """The state dict, with the caller's own `keys` in place of their stored forms."""
-    own = {_stored_key(key): key for key in keys}
+def _unfolded(array: np.ndarray, name: str, parameter: Parameter) -> np.ndarray:
+    """C knows a tensor's rows and width alone. An array that does not fit is left, to be refused."""
+    per = parameter.states[name].per if name in parameter.states else "element"
+    shape = parameter.slot_shape(per, parameter.by_row)
+    fits = array.size == math.prod(shape) and array.shape[:-1] in ((), (1,), shape[:1])
+    return array.reshape(shape) if fits else array
+
+
+def load(path: Path, parameters: Iterable[Parameter]) -> dict[str, Any]:
+    """The state dict, with the parameters' own keys in place of their stored forms."""
+    own = {_stored_key(parameter.key): parameter for parameter in parameters}
     with reported("read the checkpoint", path):
         try:
             with safetensors.safe_open(path, "numpy") as file:
@@ -71,7 +83,9 @@ def load(path: Path, keys: Iterable[Hashable]) -> dict[str, Any]:
             raise FormatError(f"the checkpoint {path} is damaged: {error}") from error
     if metadata.get("crc32") != _checksum(metadata["tvmopt"], arrays):
         raise FormatError(f"the checkpoint {path} is damaged: its checksum does not match")
+    folded = set(content.pop("folded", ()))
     for stored_name, array in arrays.items():
         position, _, name = stored_name.partition(".")
-        content["state"][int(position)][1][name] = array
-    return {**content, "state": {own.get(key, key): entry for key, entry in content["state"]}}
+        key, entry = content["state"][int(position)]
+        entry[name] = _unfolded(array, name, own[key]) if stored_name in folded and key in own else array
+    return {**content, "state": {own[key].key if key in own else key: x for key, x in content["state"]}}

@@ -1,10 +1,18 @@
+/* Each block has its own guard and never changes its types, since a program may have older headers too. */
+#ifndef TVMOPT_COMMON_2
+#define TVMOPT_COMMON_2
+
+/* What the functions for checkpoints may return as well. */
+enum { TVMOPT_MORE = 2, TVMOPT_BAD_CHECKPOINT = -11, TVMOPT_OTHER_CHECKPOINT = -12 };
+
+#endif
 #ifndef TVMOPT_COMMON_1
 #define TVMOPT_COMMON_1
 
 /* What a call returns. After anything but TVMOPT_OK, weights, state and step count are as they were. */
 enum {
   TVMOPT_OK = 0,
-  TVMOPT_SKIPPED = 1, /* a hyperparameter, such as a rescale_grad of NaN, asked for no step */
+  TVMOPT_SKIPPED = 1, /* a gradient that is not finite, or a hyperparameter, asked for no step */
   TVMOPT_BAD_POINTER = -1,
   TVMOPT_BAD_SHAPE = -2,
   TVMOPT_BAD_STATE = -3,
@@ -21,16 +29,19 @@ static inline const char *tvmopt_message(int code) {
   switch (code) {
     case TVMOPT_OK: return "done";
     case TVMOPT_SKIPPED: return "the step was skipped";
+    case TVMOPT_MORE: return "the checkpoint goes on past the end of the buffer";
     case TVMOPT_BAD_POINTER: return "a pointer is null or misaligned";
     case TVMOPT_BAD_SHAPE: return "the shape is too large";
-    case TVMOPT_BAD_STATE: return "the state is too small, or was not initialised for this kernel and shape";
+    case TVMOPT_BAD_STATE: return "the state is too small, damaged, or not initialised for this kernel and shape";
     case TVMOPT_BAD_STEP: return "the step count is not a whole number from 0 to 2^53";
     case TVMOPT_BAD_HYPER: return "a hyperparameter is outside what this kernel takes";
     case TVMOPT_BAD_ROW: return "a row index is out of range";
-    case TVMOPT_BAD_OPTION: return "the thread count or the choice for repeated rows is invalid";
+    case TVMOPT_BAD_OPTION: return "an option, or a tensor's name or kernel, is invalid";
     case TVMOPT_OVERLAP: return "an array that is written overlaps another";
     case TVMOPT_SMALL_WORKSPACE: return "the workspace is too small";
     case TVMOPT_UNSUPPORTED_CPU: return "this CPU lacks instructions that the kernel's target needs";
+    case TVMOPT_BAD_CHECKPOINT: return "the checkpoint is damaged or cut short";
+    case TVMOPT_OTHER_CHECKPOINT: return "the checkpoint does not have this list's rule, tensors or formats";
     default: return "unknown code";
   }
 }

@@ -5,17 +5,12 @@
 #define MOST_ELEMENTS ((int64_t)1 << 48) /* so that no count of bytes overflows */
 #define MOST_INDICES ((int64_t)1 << 31)  /* what the hash table of rows can address */
 
-typedef struct {
-  const void *start;
-  int64_t items, itemsize;
-  int written;
-} span;
-
-static int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+static int64_t rounded_up(int64_t count, int64_t unit) { return tvmopt_quotient(count + unit - 1, unit); }
 
 static int fits(int64_t rows, int64_t width, int itemsize) {
   return rows >= 0 && width >= 0 && rows <= MOST_ELEMENTS && width <= MOST_ELEMENTS &&
-         (!width || rows <= MOST_ELEMENTS / width) && rows * width * itemsize <= PTRDIFF_MAX;
+         ((rows | width) >> 24 == 0 || !width || rows <= MOST_ELEMENTS / width) &&
+         rows * width * itemsize <= PTRDIFF_MAX;
 }
 
 int tvmopt_shape_fits(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
@@ -49,38 +44,43 @@ static int64_t grouping_words(const tvmopt_form *form, int64_t count) {
 int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   int64_t width = line_width(form, shape);
   int64_t lines = rounded_up((form->mode == TVMOPT_MODE_ROWS ? count : shape.rows) * shape.width, width);
-  return 8 * rounded_up(lines, width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / width : 1) * form->kernel->partial_width;
+  return 8 * rounded_up(lines, tvmopt_lines_per_segment(width)) * form->kernel->partial_width;
 }
 
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   return 8 * grouping_words(form, count) + (form->kernel->sums ? tvmopt_partial_bytes(form, shape, count) : 0);
 }
 
-static int overlap(const span *a, const span *b) {
-  int64_t first = TVMOPT_ADDRESS(a->start), second = TVMOPT_ADDRESS(b->start);
-  return a->items && b->items && first < second + b->items * b->itemsize &&
-         second < first + a->items * a->itemsize;
+void tvmopt_own_arrays(const tvmopt_form *form, const tvmopt_call *call, tvmopt_range spans[TVMOPT_OWN_ARRAYS]) {
+  int listed = form->mode == TVMOPT_MODE_ROWS, out = form->mode == TVMOPT_MODE_OUT;
+  int64_t size = call->shape.rows * call->shape.width;
+  spans[0] = tvmopt_range_of(call->weight, size, form->weight_size, 1);
+  spans[1] = tvmopt_range_of(call->grad, listed ? call->count * call->shape.width : size, form->grad_size, 0);
+  spans[2] = tvmopt_range_of(call->extra, out ? size : call->count, out ? form->grad_size : 8, out);
+  if (out && call->extra == call->grad) spans[1].high = spans[1].low; /* the amounts may replace the gradient */
+}
+
+enum { FIXED_SPANS = TVMOPT_OWN_ARRAYS + 3 };
+
+static tvmopt_range span_at(const tvmopt_form *form, const tvmopt_call *call, const tvmopt_range *fixed, int place) {
+  if (place < FIXED_SPANS) return fixed[place];
+  const tvmopt_slot *slot = &form->slots[place - FIXED_SPANS];
+  return tvmopt_range_of(call->slots[place - FIXED_SPANS], tvmopt_items(slot, call->shape), slot->itemsize, 1);
 }
 
 static int check_memory(const tvmopt_form *form, const tvmopt_call *call, int64_t workspace) {
-  enum { FIXED = 6 };
-  int listed = form->mode == TVMOPT_MODE_ROWS, out = form->mode == TVMOPT_MODE_OUT;
-  int64_t size = call->shape.rows * call->shape.width;
-  span spans[FIXED + form->slot_count];
-  spans[0] = (span){call->weight, size, form->weight_size, 1};
-  spans[1] = (span){call->grad, listed ? call->count * call->shape.width : size, form->grad_size, 0};
-  spans[2] = out ? (span){call->extra, size, form->grad_size, 1} : (span){call->extra, call->count, 8, 0};
-  spans[3] = (span){call->clock, TVMOPT_SCALARS + form->scalar_count, 8, 1};
-  spans[4] = (span){call->hyper, form->hyper_count, 8, 0};
-  spans[5] = (span){call->options.workspace, workspace / 8, 8, 1};
-  if (out && call->extra == call->grad) spans[1].items = 0; /* the amounts may replace the gradient */
-  for (int i = 0; i < form->slot_count; i++)
-    spans[FIXED + i] = (span){call->slots[i], tvmopt_items(&form->slots[i], call->shape), form->slots[i].itemsize, 1};
-  for (int i = 0; i < FIXED + form->slot_count; i++) {
-    if (spans[i].items && (!spans[i].start || (uintptr_t)spans[i].start & (spans[i].itemsize - 1)))
-      return TVMOPT_BAD_POINTER;
-    for (int j = 0; j < i; j++)
-      if ((spans[i].written || spans[j].written) && overlap(&spans[i], &spans[j])) return TVMOPT_OVERLAP;
+  tvmopt_range fixed[FIXED_SPANS];
+  tvmopt_own_arrays(form, call, fixed);
+  fixed[TVMOPT_OWN_ARRAYS] = tvmopt_range_of(call->clock, TVMOPT_SCALARS + form->scalar_count, 8, 1);
+  fixed[TVMOPT_OWN_ARRAYS + 1] = tvmopt_range_of(call->hyper, form->hyper_count, 8, 0);
+  fixed[TVMOPT_OWN_ARRAYS + 2] = tvmopt_range_of(call->options.workspace, workspace >> 3, 8, 1);
+  for (int i = 0; i < FIXED_SPANS + form->slot_count; i++) {
+    tvmopt_range span = span_at(form, call, fixed, i);
+    if (tvmopt_misplaced(&span)) return TVMOPT_BAD_POINTER;
+    for (int j = 0; j < i; j++) {
+      tvmopt_range other = span_at(form, call, fixed, j);
+      if (tvmopt_clash(&span, &other)) return TVMOPT_OVERLAP;
+    }
   }
   return TVMOPT_OK;
 }
@@ -89,29 +89,43 @@ static int is_sequential(const tvmopt_form *form, const tvmopt_options *options)
   return options->duplicates ? options->duplicates == TVMOPT_SEQUENTIAL_ROWS : form->sequential;
 }
 
+int tvmopt_options_fit(const tvmopt_form *form, const tvmopt_options *options) {
+  return options->threads >= 0 && options->threads <= TVMOPT_MOST_THREADS && options->duplicates >= 0 &&
+         options->duplicates <= TVMOPT_SEQUENTIAL_ROWS &&
+         !(form->mode == TVMOPT_MODE_ROWS && form->kernel->sums && is_sequential(form, options));
+}
+
+int tvmopt_refused_hyper(const tvmopt_form *form, const double *hyper) {
+  for (int i = 0; i < form->hyper_count; i++)
+    if (!tvmopt_in_domain(&form->domains[i], hyper[i])) return i;
+  return -1;
+}
+
 static int check(const tvmopt_form *form, tvmopt_call *call) {
-  const tvmopt_options *options = &call->options;
   if (!tvmopt_cpu_fits()) return TVMOPT_UNSUPPORTED_CPU;
   if (!tvmopt_shape_fits(form, call->shape, call->count)) return TVMOPT_BAD_SHAPE;
-  if (options->threads < 0 || options->threads > TVMOPT_MOST_THREADS || options->duplicates < 0 ||
-      options->duplicates > TVMOPT_SEQUENTIAL_ROWS ||
-      (form->mode == TVMOPT_MODE_ROWS && form->kernel->sums && is_sequential(form, options)))
-    return TVMOPT_BAD_OPTION;
+  if (!tvmopt_options_fit(form, &call->options)) return TVMOPT_BAD_OPTION;
   int64_t workspace = tvmopt_workspace(form, call->shape, call->count);
-  if (options->workspace_bytes < (uint64_t)workspace) return TVMOPT_SMALL_WORKSPACE;
+  if (call->options.workspace_bytes < (uint64_t)workspace) return TVMOPT_SMALL_WORKSPACE;
   int code = check_memory(form, call, workspace);
   if (code) return code;
   double step = call->clock[TVMOPT_STEPS_TAKEN];
   if (!(step >= 0 && step < 0x1p53) || step != (double)(int64_t)step) return TVMOPT_BAD_STEP;
-  for (call->culprit = 0; call->culprit < form->hyper_count; call->culprit++)
-    if (!tvmopt_in_domain(&form->domains[call->culprit], call->hyper[call->culprit])) return TVMOPT_BAD_HYPER;
-  return TVMOPT_OK;
+  call->culprit = tvmopt_refused_hyper(form, call->hyper);
+  return call->culprit < 0 ? TVMOPT_OK : TVMOPT_BAD_HYPER;
+}
+
+int64_t tvmopt_lines(const tvmopt_form *form, const tvmopt_call *call) {
+  if (form->mode != TVMOPT_MODE_ROWS) return call->shape.rows;
+  const int64_t *workspace = call->options.workspace;
+  form->kernel->group(TVMOPT_ADDRESS(call->extra), 8, call->count, call->shape.rows, TVMOPT_ADDRESS(workspace));
+  return *workspace;
 }
 
 void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job) {
   const tvmopt_options *options = &call->options;
   int64_t workspace = TVMOPT_ADDRESS(options->workspace);
-  memset(job, 0, 8 * form->kernel->words);
+  for (int i = call->slots ? (int)form->kernel->words : TVMOPT_SLOTS; i--;) job[i] = 0;
   if (form->mode == TVMOPT_MODE_ROWS) {
     job[TVMOPT_ROWS] = workspace + 8;
     job[TVMOPT_HEADS] = job[TVMOPT_ROWS] + 8 * call->count;
@@ -128,27 +142,26 @@ void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t 
   job[TVMOPT_PARTIALS] = workspace + 8 * grouping_words(form, call->count);
   /* As random_stream in runtime/state/parameter.py. */
   job[TVMOPT_STREAM] = (int64_t)(options->seed * 0x9E3779B97F4A7C15u + options->position * 0xD1B54A32D192ED03u);
+  if (!call->slots) return;
   for (int i = 0; i < form->slot_count; i++) job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(call->slots[i]);
   if (form->hyper_count) memcpy(job + TVMOPT_SLOTS + form->slot_count, call->hyper, 8 * form->hyper_count);
+}
+
+tvmopt_team tvmopt_team_for(const tvmopt_form *form, const tvmopt_options *options) {
+  int threads = options->parallel ? options->threads : 1;
+  return (tvmopt_team){options->parallel, options->context, threads, form->tile, form->grain};
 }
 
 int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
   int code = check(form, call);
   if (code) return code;
-  const tvmopt_options *options = &call->options;
-  int64_t job[form->kernel->words], lines = call->shape.rows;
-  if (form->mode == TVMOPT_MODE_ROWS) {
-    form->kernel->group(TVMOPT_ADDRESS(call->extra), 8, call->count, call->shape.rows,
-                        TVMOPT_ADDRESS(options->workspace));
-    lines = *(const int64_t *)options->workspace;
-    if (lines < 0) {
-      call->culprit = -1 - lines;
-      return TVMOPT_BAD_ROW;
-    }
+  int64_t lines = tvmopt_lines(form, call);
+  if (lines < 0) {
+    call->culprit = -1 - lines;
+    return TVMOPT_BAD_ROW;
   }
-  tvmopt_write_job(form, call, lines, job);
-  tvmopt_team team = {options->parallel, options->context, options->parallel ? options->threads : 1, form->tile,
-                      form->grain};
-  tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, job, 1, NULL);
-  return job[TVMOPT_ACTIVE] ? TVMOPT_OK : TVMOPT_SKIPPED;
+  tvmopt_write_job(form, call, lines, call->job);
+  tvmopt_team team = tvmopt_team_for(form, &call->options);
+  tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, call->job, 1, NULL);
+  return call->job[TVMOPT_ACTIVE] ? TVMOPT_OK : TVMOPT_SKIPPED;
 }

@@ -1,11 +1,11 @@
-/* One checked step on one tensor, for the C library and for a module's single-tensor entries. */
+/* One checked step on one tensor, and its parts, for the C library and for a module's single-tensor entries. */
 #ifndef TVMOPT_SINGLE_H
 #define TVMOPT_SINGLE_H
 #include "steps.h"
 
 enum { TVMOPT_MODE_DENSE, TVMOPT_MODE_OUT, TVMOPT_MODE_ROWS };
 enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK };
-enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4 };
+enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4, TVMOPT_SKIPS = 8 };
 
 typedef struct {
   double low, high; /* inclusive */
@@ -46,8 +46,28 @@ typedef struct {
   double *clock;
   const double *hyper;
   tvmopt_options options;
+  int64_t *job;    /* room for the kernel's words */
   int64_t culprit; /* set to the place of a refused hyperparameter or index */
 } tvmopt_call;
+
+typedef struct {
+  uintptr_t low, high;
+  int alignment, written;
+} tvmopt_range;
+
+enum { TVMOPT_OWN_ARRAYS = 3 }; /* the caller's: weight, grad and extra */
+
+static inline tvmopt_range tvmopt_range_of(const void *start, int64_t items, int itemsize, int written) {
+  return (tvmopt_range){(uintptr_t)start, (uintptr_t)start + (uintptr_t)items * itemsize, itemsize, written};
+}
+
+static inline int tvmopt_misplaced(const tvmopt_range *a) {
+  return a->low != a->high && (!a->low || a->low & (a->alignment - 1));
+}
+
+static inline int tvmopt_clash(const tvmopt_range *a, const tvmopt_range *b) {
+  return a->low < b->high && b->low < a->high && a->low != a->high && b->low != b->high && (a->written || b->written);
+}
 
 int tvmopt_cpu_fits(void);
 int tvmopt_shape_fits(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
@@ -55,17 +75,13 @@ int tvmopt_in_domain(const tvmopt_domain *domain, double value);
 int64_t tvmopt_items(const tvmopt_slot *slot, tvmopt_shape shape);
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
-/* `lines` is the number of rows, or of distinct listed ones. Of the arrays it reads `hyper` alone. */
+int tvmopt_options_fit(const tvmopt_form *form, const tvmopt_options *options);
+int tvmopt_refused_hyper(const tvmopt_form *form, const double *hyper); /* its place, or -1 */
+void tvmopt_own_arrays(const tvmopt_form *form, const tvmopt_call *call, tvmopt_range spans[TVMOPT_OWN_ARRAYS]);
+/* The number of rows, or of distinct listed ones, which it groups. For a bad index, -1 minus its position. */
+int64_t tvmopt_lines(const tvmopt_form *form, const tvmopt_call *call);
+/* Of the arrays it reads `hyper` alone. With no `slots`, it leaves those and the hyperparameters to the caller. */
 void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job);
+tvmopt_team tvmopt_team_for(const tvmopt_form *form, const tvmopt_options *options);
 int tvmopt_step(const tvmopt_form *form, tvmopt_call *call);
-
-/* library.c, in static libraries. */
-size_t tvmopt_state_bytes(const tvmopt_form *form, size_t rows, size_t width);
-size_t tvmopt_workspace_bytes(const tvmopt_form *form, size_t rows, size_t width, size_t count);
-int tvmopt_init(const tvmopt_form *form, void *state, size_t bytes, size_t rows, size_t width,
-                const double *hyper);
-void *tvmopt_array(const tvmopt_form *form, void *state, const char *name, size_t *bytes);
-int tvmopt_update(const tvmopt_form *form, const void *weight, const void *grad, const void *extra,
-                  size_t count, size_t rows, size_t width, void *state, int64_t *step, const double *hyper,
-                  const tvmopt_options *options);
 #endif

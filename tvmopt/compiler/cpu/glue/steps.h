@@ -10,6 +10,15 @@
 #define TVMOPT_ADDRESS(pointer) ((int64_t)(uintptr_t)(pointer))
 #define TVMOPT_POINTER(address) ((void *)(uintptr_t)(address))
 
+/* Of numbers that are not negative. A 32-bit CPU would take a hundred instructions for the plain quotient. */
+static inline int64_t tvmopt_quotient(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+}
+
+static inline int64_t tvmopt_lines_per_segment(int64_t width) {
+  return width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / (int)width : 1;
+}
+
 typedef void tvmopt_table_fn(int64_t table, int64_t count, int64_t gate);
 typedef void tvmopt_segment_fn(int64_t job, int64_t begin, int64_t end, int64_t partials);
 typedef void tvmopt_group_fn(int64_t indices, int64_t index_bytes, int64_t count, int64_t height,
@@ -20,6 +29,7 @@ typedef struct {
   int64_t bit;
   tvmopt_segment_fn *segment;
   tvmopt_table_fn *table;
+  int adds; /* to the gate, so that the order of the jobs matters */
 } tvmopt_pass;
 
 typedef struct {

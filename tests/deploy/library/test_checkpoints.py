@@ -1,0 +1,141 @@
+"""Checkpoints that move between C and Python."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from tests.deploy.library import loaded
+from tests.deploy.library.conftest import ADAMW, LAMB, NADAM, NARROW, NARROW_ROWS, WIDE
+from tests.deploy.library.loaded import BAD_CHECKPOINT, MORE, OK, OTHER_CHECKPOINT, Model, Twin
+from tests.harness import refused
+
+MIXED = [((5, 300), NARROW_ROWS), (3, 4, 5), ((7,), WIDE), (), (1, 9), (0, 2), (4, 1, 1)]
+LISTS = {
+    "mixed": (NARROW, MIXED, None),
+    "named": (NADAM, [(4, 5), (4,), (2,)], ["fc.weight", "0.exp_avg", "{step}: [1, 'a']"]),
+    "many": (ADAMW, [(n % 5 + 1,) for n in range(112)], None),  # whose places sort as 1, 10, 100, 101, 11
+}
+
+
+def trained(library, name, seed=-3):
+    model = Model(library, *LISTS[name], seed=seed)
+    twin = Twin(model, seed=seed)
+    for resting in (None, 1, None):
+        twin.step([None if i == resting else x for i, x in enumerate(model.gradients())])
+    return model, twin
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_run_from_python_goes_on_in_c(library, name, tmp_path):
+    earlier, twin = trained(library, name)
+    twin.opt.save(tmp_path / "file")
+    twin.model = model = Model(library, *LISTS[name])
+    for weight, old in zip(model.weights, earlier.weights, strict=True):
+        weight[...] = old
+    assert model.load((tmp_path / "file").read_bytes() + b"\xff" * 99) == OK  # as in a sector of flash
+    assert model.snapshot() == earlier.snapshot()
+    twin.step(model.gradients())
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_a_run_from_c_goes_on_in_python(library, name, tmp_path):
+    model, _ = trained(library, name)
+    (tmp_path / "file").write_bytes(model.save())
+    twin = Twin(model, seed=0)
+    twin.opt.load(tmp_path / "file")
+    twin.step(model.gradients())
+
+
+def test_python_refuses_other_shapes_from_c(library, tmp_path):
+    (tmp_path / "file").write_bytes(Model(library, ADAMW, [(3, 4)]).save())
+    with refused(ValueError, "(3, 4)", "(4, 3)"):
+        Twin(Model(library, ADAMW, [(4, 3)])).opt.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("size", [1, 13, 256])
+def test_it_can_be_written_in_pieces(library, size):
+    model, _ = trained(library, "named")
+    whole, page, pieces = model.save(), np.zeros(size + 1, np.uint8), b""
+    while (code := model.call("save", page, size, len(pieces))) == MORE:
+        pieces += page[:size].tobytes()
+    assert code == OK and not page[size] and 0 < len(whole) - len(pieces) <= size
+    assert (pieces + page.tobytes()).startswith(whole)
+
+
+class Fenced:
+    """Memory that ends at a page which can't be read."""
+
+    def __init__(self):
+        self._pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+        self._end = np.frombuffer(self._pages, np.uint8).ctypes.data + mmap.PAGESIZE
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(self._end), mmap.PAGESIZE, 0) == 0
+
+    def load(self, model, data):
+        self._pages[mmap.PAGESIZE - len(data) : mmap.PAGESIZE] = data
+        return model.call("load", self._end - len(data), len(data))
+
+
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_damage_never_gives_another_state(library, writer, tmp_path):
+    source, twin = trained(library, "named")
+    twin.opt.save(tmp_path / "file")
+    data, fenced = source.save() if writer == "c" else (tmp_path / "file").read_bytes(), Fenced()
+    model, spare = (Model(library, *LISTS["named"]) for _ in "ab")
+    before, content = model.snapshot(), 8 + int.from_bytes(data[:8], "little")
+    for end in range(len(data)):
+        for rest in (b"", b"\xff", b"\0"):
+            assert fenced.load(model, data[:end] + rest * (len(data) - end)) in (
+                BAD_CHECKPOINT,
+                OTHER_CHECKPOINT,
+            )
+    assert model.load(data[:content] + b"\xff" * (len(data) - content)) == BAD_CHECKPOINT
+    assert model.snapshot() == before
+    for bit in range(8 * len(data)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        if fenced.load(spare, bytes(flipped)) == OK:  # punctuation that says nothing
+            assert bit // 8 < content and spare.save() == source.save()
+
+
+@pytest.mark.parametrize(
+    ("saved", "loading", "culprit"),
+    [
+        ((ADAMW, [(3, 4)]), (LAMB, [(3, 4)]), 1),
+        ((ADAMW, [(3, 4)]), (WIDE, [(3, 4)]), 0),
+        ((WIDE, [(3, 4)]), (ADAMW, [(3, 4)]), 0),
+        ((ADAMW, [(2,), (3, 4)]), (ADAMW, [(2,), (4, 3)]), 1),
+        ((ADAMW, [(3, 4)]), (ADAMW, [(3, 5)]), 0),
+        ((ADAMW, [(3,)] * 2), (ADAMW, [(3,)]), 1),
+        ((ADAMW, [(3,)]), (ADAMW, [(3,)] * 2), 1),
+        ((ADAMW, [(3,)] * 2, ["a", "b"]), (ADAMW, [(3,)] * 2, ["b", "a"]), 0),
+        ((ADAMW, [(3,)]), (ADAMW, [(3,)], ["a"]), 0),
+        ((NARROW, [(2, 255)]), (NARROW_ROWS, [(2, 255)]), 0),  # as many blocks, which end elsewhere
+    ],
+)
+def test_another_models_checkpoint_is_refused(library, saved, loading, culprit):
+    model = Model(library, *loading, seed=1)
+    before = model.snapshot()
+    assert (model.load(Model(library, *saved).save()), model.list.culprit) == (OTHER_CHECKPOINT, culprit)
+    assert model.snapshot() == before
+
+
+def test_a_list_without_names_takes_tensors_in_order(library):
+    source, _ = trained(library, "named")
+    model = Model(library, *LISTS["named"][:2])
+    assert model.load(source.save()) == OK and [x.step for x in model.tensors] == [3, 2, 3]
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\b", "a\nb", "é"])
+def test_a_name_that_would_need_escapes_is_refused(library, name):
+    model = Model(library, ADAMW, [(3,)], [name])
+    assert model.call("checkpoint_bytes") == loaded.SIZE_MAX
+    assert model.call("save", np.zeros(999, np.uint8), 999, 0) == loaded.BAD_OPTION
+
+
+def test_a_bad_buffer_is_refused(library):
+    model = Model(library, ADAMW, [(300,)])
+    for verb, rest in (("save", [0]), ("load", [])):
+        assert model.call(verb, None, 999, *rest) == loaded.BAD_POINTER
+        assert model.call(verb, model.memory, 999, *rest) == loaded.OVERLAP

@@ -1,0 +1,47 @@
+"""Describes a kernel to the C library's own glue, as C text. See glue/library/library.h."""
+
+import json
+
+from ..front.kernel import Kernel
+from . import forms
+
+_SAFETENSORS = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "int16": "I16",
+    "uint8": "U8",
+}
+
+
+def handle(kernel: Kernel, symbol: str, reader: str, earlier: str | None) -> str:
+    """`<symbol>_handle`, which follows the form. `earlier` is the symbol of `kernel.earlier`."""
+    layout = kernel.layout
+    parts = [(slot.name, slot.dtype, place) for place, slot in enumerate(layout.slots)]
+    parts += [(name, "float64", -1 - place) for place, (name, _) in enumerate(layout.scalars)]
+    rows = [
+        f'{{{json.dumps(name)}, "{dtype}", "{_SAFETENSORS[dtype]}", {slot}}}'
+        for name, dtype, slot in sorted(parts)
+    ]
+    fields: dict[str, object] = {
+        "glue": "tvmopt_cpu_fits",
+        "form": f"&{symbol}_form",
+        "rule": json.dumps(kernel.spec.rule),
+        "read": reader,
+        "parts": f"{symbol}_parts",
+    }
+    fields |= {"earlier": f"&{earlier}_handle", "widen": f"{symbol}_widen"} if earlier else {}
+    return (
+        (f"tvmopt_widen_fn {symbol}_widen;\n" if earlier else "")
+        + forms.array("tvmopt_part", f"{symbol}_parts", rows)
+        + forms.struct("tvmopt_handle", f"{symbol}_handle", fields)
+    )
+
+
+def room(kernel: Kernel) -> str:
+    """Declares `room`, so that the glue needs neither a heap nor arrays of variable length."""
+    layout = (kernel.earlier or kernel).layout  # which has the more slots
+    return (
+        f"int64_t job[{layout.words}]; void *slots[{len(layout.slots) or 1}]; "
+        f"double ticks[{kernel.clock_size}], values[{kernel.rule.signature.width or 1}]; "
+        "tvmopt_room room = {job, slots, ticks, values};"
+    )

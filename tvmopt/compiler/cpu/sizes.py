@@ -1,0 +1,48 @@
+"""The C library's sizes as macros, for static buffers. They hold for every target."""
+
+from ...runtime.abi.formats import BLOCK, ITEMSIZE
+from ...runtime.abi.job import SEGMENT, partial_width
+from ..front.kernel import Kernel
+from . import forms
+
+BOOKKEEPING = 128  # bytes that glue/library/list.c keeps for each tensor, beside its job
+_CACHE_LINE, _HEADER = 64, 32  # as in glue/library/state.c
+_ROWS, _WIDTH, _COUNT = (f"(size_t)({name})" for name in ("rows", "width", "count"))
+
+
+def _rounded_up(amount: str, unit: int) -> str:
+    return f"({amount} + {unit - 1}) / {unit}"
+
+
+def _state(kernel: Kernel) -> list[str]:
+    elements = f"{_ROWS} * {_WIDTH}"
+    blocks = (
+        f"{_ROWS} * ({_rounded_up(_WIDTH, BLOCK)})" if forms.by_row(kernel) else _rounded_up(elements, BLOCK)
+    )
+    items = {"element": elements, "row": _ROWS, "column": _WIDTH, "block": blocks}
+    arrays = [f"{items[slot.per]} * {ITEMSIZE[slot.dtype]}" for slot in kernel.layout.slots]
+    header = -(-(_HEADER + 8 * len(kernel.layout.scalars)) // _CACHE_LINE) * _CACHE_LINE
+    return [str(header), *(f"{_rounded_up(size, _CACHE_LINE)} * {_CACHE_LINE}" for size in arrays)]
+
+
+def _workspace(kernel: Kernel, partials: bool) -> list[str]:
+    listed = kernel.spec.mode == "rows"
+    # Whatever the width of the lines, each segment but the last is more than half full.
+    segments = f"({_COUNT if listed else _ROWS} * {_WIDTH} / {SEGMENT // 2} + 1)"
+    sums = [f"{segments} * {8 * partial_width(kernel.layout.sums)}"] if partials else []
+    return [*(["8", f"48 * {_COUNT}"] if listed else []), *sums]
+
+
+def macros(kernel: Kernel, name: str) -> str:
+    shape = "rows, width" + ", count" * (kernel.spec.mode == "rows")
+    own = BOOKKEEPING + 8 * (kernel.layout.words + kernel.clock_size)
+    sizes = {
+        "STATE_BYTES(rows, width)": _state(kernel),
+        f"WORKSPACE_BYTES({shape})": _workspace(kernel, kernel.layout.sums > 0),
+        f"LIST_BYTES({shape})": [f"{name}_STATE_BYTES(rows, width)", str(own), *_workspace(kernel, True)],
+    }
+    joint = " \\\n    + "
+    defined = "".join(
+        f"#define {name}_{head} \\\n  ({joint.join(terms) or 0})\n" for head, terms in sizes.items()
+    )
+    return f"#ifndef {name}_STATE_BYTES\n{defined}#endif\n"

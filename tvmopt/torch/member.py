@@ -13,6 +13,7 @@ from ..runtime.abi.job import Clock
 from ..runtime.abi.spec import LOW, MASTER, Slot, StoredState
 from ..runtime.arrays.views import CPU, DeviceId
 from ..runtime.devices.base import Buffer, KernelSource
+from ..runtime.devices.host import bytes_of
 from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.state import state_dict
 from ..runtime.state.parameter import Parameter
@@ -61,7 +62,7 @@ def _tensor_over(buffer: Buffer, device: DeviceId, dtype: str, offset: int, nbyt
     if not nbytes:
         return torch.empty(0, dtype=kind, device=place)
     if device == CPU:
-        return torch.from_numpy(buffer.owner[offset : offset + nbytes]).view(kind)
+        return torch.from_numpy(bytes_of(buffer)[offset : offset + nbytes]).view(kind)
     interface = {"version": 2, "typestr": "|u1", "shape": (nbytes,), "data": (buffer.address + offset, False)}
     memory = SimpleNamespace(__cuda_array_interface__=interface, buffer=buffer)
     return torch.as_tensor(memory, device=place).view(kind)
@@ -201,7 +202,7 @@ class Member:
     def show(self, entry: Entry) -> None:
         """Put views of the buffers in `entry`, unless they are there."""
         parameter = self.parameter
-        viewed = dict(parameter.buffers), list(parameter.carried)
+        viewed = parameter.buffers, list(parameter.carried)
         if viewed == self._viewed:
             return
         present, shown = contents(entry), self._views()

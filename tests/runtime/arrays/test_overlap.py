@@ -11,7 +11,9 @@ from tvmopt.runtime.arrays.views import view_of
 
 
 def check(arrays):
-    overlap.check_disjoint(overlap.Access(view_of(x, ""), f"view {i}", True) for i, x in enumerate(arrays))
+    overlap.check_disjoint(
+        lambda: (overlap.Access(view_of(x, ""), f"view {i}", True) for i, x in enumerate(arrays))
+    )
 
 
 def test_interleaved_views_are_not_compared_in_pairs(monkeypatch):

@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,12 @@ def check_distinct_elements(view: View, label: str) -> None:
         reach += stride * (size - 1)
 
 
-def check_disjoint(accesses: Iterable[Access]) -> None:
-    spans = sorted(((*access.view.extent, access) for access in accesses if access.view.size), key=_low)
+def check_disjoint(accesses: Callable[[], Iterable[Access]]) -> None:
+    """`accesses` is called again if any two ranges meet. Only then are they all kept at once."""
+    lows, ends = _lows_and_ends(access.view for access in accesses())
+    if (lows[1:] >= ends[:-1]).all():
+        return
+    spans = sorted(((*access.view.extent, access) for access in accesses() if access.view.size), key=_low)
     crowds = _crowds(spans)
     while crowds:
         crowd = crowds.pop()
@@ -99,18 +103,21 @@ def _share_memory(a: View, b: View) -> bool:
         return True
 
 
-def merged_spans(views: Iterable[View]) -> list[tuple[int, int]]:
-    """Sorted, disjoint address ranges that cover the views."""
-    spans: list[tuple[int, int]] = []
-    for low, high in sorted(view.extent for view in views):
-        if spans and low <= spans[-1][1]:
-            spans[-1] = (spans[-1][0], max(high, spans[-1][1]))
-        else:
-            spans.append((low, high))
-    return spans
+def _lows_and_ends(views: Iterable[View]) -> np.ndarray:
+    """Each sorted by itself. Two ranges meet wherever the next one begins before this many have ended."""
+    extents = np.fromiter((view.extent for view in views), (np.int64, 2))
+    extents.sort(axis=0)
+    return extents.T
 
 
-def touches(spans: Sequence[tuple[int, int]], view: View) -> bool:
+def merged_spans(views: Iterable[View]) -> np.ndarray:
+    """Sorted, disjoint address ranges that cover the views. Each row is a lowest address and an end."""
+    lows, ends = _lows_and_ends(views)
+    gaps = np.flatnonzero(lows[1:] > ends[:-1])
+    return np.stack([np.append(lows[:1], lows[gaps + 1]), np.append(ends[gaps], ends[-1:])], axis=1)
+
+
+def touches(spans: np.ndarray, view: View) -> bool:
     low, high = view.extent
-    first = bisect.bisect_right(spans, low, key=lambda span: span[1])
-    return first < len(spans) and spans[first][0] < high
+    first = bisect.bisect_right(spans[:, 1], low)  # searchsorted would copy the column
+    return bool(first < len(spans) and spans[first, 0] < high)

@@ -1,11 +1,12 @@
 """Describes NumPy, torch and other DLPack arrays in one way, without copying them."""
 
+import functools
 import math
 import platform
 import sys
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +24,15 @@ _LOADS_ANYWHERE = platform.machine() in ("x86_64", "aarch64")
 _NUMPY_NAMES = {
     np.dtype(t): np.dtype(t).name for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
 }
+
+
+_Value = TypeVar("_Value")
+_first_seen = functools.lru_cache(maxsize=4096, typed=True)(lambda value: value)
+
+
+def shared(value: _Value) -> _Value:
+    """One object for equal values, such as shapes, so that a model's many tensors need not each keep one."""
+    return _first_seen(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +134,8 @@ def view_of(array: Any, label: str) -> View:
             raise InvalidTypeError(f"{label} is a masked array, whose mask would be ignored; use filled()")
         name = _NUMPY_NAMES.get(array.dtype) or str(array.dtype)
         address, read_only = array.__array_interface__["data"]
-        return View(address, array.shape, array.strides, name, array.itemsize, CPU, not read_only, array)
+        shape, strides = shared((array.shape, array.strides))
+        return View(address, shape, strides, name, array.itemsize, CPU, not read_only, array)
     if isinstance(array, View):
         return array
     if isinstance(array, np.generic):
@@ -150,14 +161,15 @@ def _torch_view(tensor: Any) -> View:
     if tensor.is_neg():
         raise BufferError("it is a lazily negated view; call resolve_neg()")
     itemsize, device = tensor.element_size(), CPU if tensor.is_cpu else (CUDA, tensor.get_device())
-    strides, dtype = (
-        tuple(stride * itemsize for stride in tensor.stride()),
-        str(tensor.dtype).removeprefix("torch."),
-    )
-    view = View(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, itemsize, device, True, tensor)
-    storage = tensor.untyped_storage()
-    if view.size and view.extent[1] > storage.data_ptr() + storage.nbytes():
-        raise BufferError("its storage has been freed or shrunk")
+    steps = tensor.stride()
+    strides = tuple(step * itemsize for step in steps)
+    form = shared((tuple(tensor.shape), strides, str(tensor.dtype).removeprefix("torch."), itemsize, device))
+    view = View(tensor.data_ptr(), *form, True, tensor)
+    try:
+        # This checks the bounds. Asking for the storage would leave a Python object on it for good.
+        tensor.detach().as_strided(view.shape, steps)
+    except RuntimeError:
+        raise BufferError("its storage has been freed or shrunk") from None
     return view
 
 

@@ -33,13 +33,17 @@ class KernelSource(Protocol):
     def kernel(self, spec: Spec, device: DeviceId) -> LoadedKernel: ...
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
-    """Memory that the runtime owns."""
+    """Memory that the runtime owns. It is part of a block, which lasts while anything refers to it."""
 
-    address: int
+    block: Any  # has an `address`
+    offset: int
     nbytes: int
-    owner: Any
+
+    @property
+    def address(self) -> int:
+        return self.block.address + self.offset
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(

@@ -6,13 +6,42 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..arrays.views import View, numpy_dtype, row_major, view_of
+from ..arrays.views import View, numpy_dtype, row_major, shared, view_of
 from ..errors import RowIndexError
 from .base import Buffer, Groups, KeyIndex, LoadedKernel
 
 _CACHE_LINE, _PAGE = 64, 4096
 _STAGGERED_FROM = 1 << 20
+_LARGEST_IN_SLAB, _PER_SLAB, _LARGEST_SLAB = 1 << 14, 32, 1 << 17
 _allocations = itertools.count()
+_slabs_in_use: dict[int, tuple["_Block", Iterator[int]]] = {}  # with their free offsets, by buffer size
+
+
+class _Block:
+    """Zeroed bytes that start `offset` past a multiple of `period`."""
+
+    __slots__ = ("address", "bytes")
+
+    def __init__(self, nbytes: int, period: int = _CACHE_LINE, offset: int = 0) -> None:
+        whole = np.zeros(nbytes + period, np.uint8)
+        start = (offset - (address := whole.ctypes.data)) % period
+        self.address, self.bytes = address + start, whole[start : start + nbytes]
+
+
+def _from_slab(nbytes: int) -> Buffer:
+    """Small buffers of one size share a block, since an array for each would cost more than many hold."""
+    size = 16 if nbytes <= 16 else nbytes + -nbytes % _CACHE_LINE
+    while True:
+        if slab := _slabs_in_use.get(size):
+            for offset in slab[1]:  # taking one is atomic
+                return Buffer(slab[0], shared(offset), shared(nbytes))
+        length = size * min(_PER_SLAB, _LARGEST_SLAB // size)
+        _slabs_in_use[size] = _Block(length), iter(range(0, length, size))
+
+
+def bytes_of(buffer: Buffer) -> np.ndarray:
+    """A host buffer's memory, which the array keeps alive."""
+    return buffer.block.bytes[buffer.offset : buffer.offset + buffer.nbytes]
 
 
 class _Launcher:
@@ -25,21 +54,20 @@ class _Launcher:
 
 class Host:
     def allocate(self, nbytes: int) -> Buffer:
+        if nbytes <= _LARGEST_IN_SLAB:
+            return _from_slab(nbytes)
         # NumPy asks for huge pages for large blocks. Those get different offsets within a page, so that the
         # streams of one loop neither share cache sets nor look to the CPU like the same address.
         period, offset = _CACHE_LINE, 0
         if nbytes >= _STAGGERED_FROM:
             period, offset = _PAGE, (next(_allocations) % 7 + 1) * 512
-        block = np.zeros(nbytes + period, np.uint8)
-        address = block.ctypes.data
-        start = (offset - address) % period
-        return Buffer(address + start, nbytes, block[start : start + nbytes])
+        return Buffer(_Block(nbytes, period, offset), 0, nbytes)
 
     def read(self, buffer: Buffer) -> np.ndarray:
-        return buffer.owner.copy()
+        return bytes_of(buffer).copy()
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
-        buffer.owner.view(array.dtype).reshape(array.shape)[...] = array
+        bytes_of(buffer).view(array.dtype).reshape(array.shape)[...] = array
 
     def to_host(self, view: View) -> np.ndarray:
         return view.words().view(numpy_dtype(view.dtype))
@@ -51,15 +79,15 @@ class Host:
         self, kernel: LoadedKernel, view: View, first: int, count: int, flat: Buffer, gather: bool
     ) -> None:
         words = view.words()
-        staged, done = flat.owner[: count * view.itemsize].view(words.dtype), 0
-        for slab in _slabs(np.atleast_1d(words), first, first + count):
-            piece = staged[done : done + slab.size].reshape(slab.shape)
-            np.copyto(*((piece, slab) if gather else (slab, piece)))
-            done += slab.size
+        staged, done = bytes_of(flat)[: count * view.itemsize].view(words.dtype), 0
+        for part in _rectangles(np.atleast_1d(words), first, first + count):
+            piece = staged[done : done + part.size].reshape(part.shape)
+            np.copyto(*((piece, part) if gather else (part, piece)))
+            done += part.size
 
     def copy_rows(self, kernel: LoadedKernel, view: View, groups: Groups, flat: Buffer, gather: bool) -> None:
         words, rows = view.words(), groups.owner[1 : 1 + groups.count]
-        staged = flat.owner.view(words.dtype).reshape(groups.count, *view.shape[1:])
+        staged = bytes_of(flat).view(words.dtype).reshape(groups.count, *view.shape[1:])
         if gather:
             staged[...] = words[rows]
         else:
@@ -99,17 +127,17 @@ def rows_of_keys(index: KeyIndex, wanted: np.ndarray, label: str) -> np.ndarray:
     return index.rows[places]
 
 
-def _slabs(array: np.ndarray, begin: int, end: int) -> Iterator[np.ndarray]:
+def _rectangles(array: np.ndarray, begin: int, end: int) -> Iterator[np.ndarray]:
     """Rectangular views that cover a row-major range. NumPy copies those far faster than a flat iterator."""
     if begin == end:
         return
     inner = math.prod(array.shape[1:])
     first_whole, last_whole = -(-begin // inner), end // inner
     if first_whole > last_whole:
-        yield from _slabs(array[last_whole], begin % inner, end % inner)
+        yield from _rectangles(array[last_whole], begin % inner, end % inner)
         return
     if begin % inner:
-        yield from _slabs(array[first_whole - 1], begin % inner, inner)
+        yield from _rectangles(array[first_whole - 1], begin % inner, inner)
     yield array[first_whole:last_whole]
     if end % inner:
-        yield from _slabs(array[last_whole], 0, end % inner)
+        yield from _rectangles(array[last_whole], 0, end % inner)

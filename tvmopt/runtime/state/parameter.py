@@ -1,9 +1,11 @@
 """One weight array, with the state and step count that an optimizer keeps for it."""
 
+import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,13 +15,15 @@ from ..abi.job import FLAT_WIDTH, Clock
 from ..abi.shapes import state_shape
 from ..abi.spec import DUPLICATES, HIDDEN, WEIGHTS, Layout, Slot, Spec, StoredState, choice, weight_format
 from ..arrays.overlap import check_distinct_elements
-from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_major, view_of
+from ..arrays.views import Order, Rows, View, device_name, numpy_dtype, row_major, shared, view_of
 from ..devices import device_for
 from ..devices.base import Buffer, KernelSource, KeyIndex, LoadedKernel
 from ..errors import InvalidTypeError, InvalidValueError, RuleError
 from ..process.signals import Uninterrupted
 from . import codecs, hidden
 from .rows import key_index
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,12 @@ def slot_shape(per: str, shape: tuple[int, ...], row_axes: int, keepdims: bool) 
     )
 
 
+@functools.lru_cache
+def _by_name(*states: StoredState) -> Mapping[str, StoredState]:
+    """Parameters with the same states share this."""
+    return MappingProxyType({state.name: state for state in states})
+
+
 class Parameter:
     """`switches` are the fixed ones that are on, and `present` those that hyperparameters turn on at first.
 
@@ -71,7 +81,7 @@ class Parameter:
         values: np.ndarray,
         stream: int,
     ) -> None:
-        self.source, self.key, self.label, self.stream = source, key, f"parameter {key!r}", stream
+        self.source, self.key, self.stream = source, key, stream
         self.weight = weight.values if isinstance(weight, Rows) else weight
         view = view_of(self.weight, self.label)
         if view.dtype not in DTYPES:
@@ -79,7 +89,7 @@ class Parameter:
                 f"{self.label} has dtype {view.dtype}, expected one of: {', '.join(DTYPES)}"
             )
         self.shape, self.dtype, self.device_id = view.shape, view.dtype, view.device
-        self.size, self.device = view.size, device_for(view.device)
+        self.size, self.device = shared(view.size), device_for(view.device)
         self.weight_view()
         self.keys: KeyIndex | None = (
             key_index(weight.indices, view, self.label) if isinstance(weight, Rows) else None
@@ -87,26 +97,40 @@ class Parameter:
         self.weights, self._state, self._switches = (
             weight_format(view.dtype, storage.weights),
             storage.state,
-            switches | source.signature.ranked(len(view.shape)),
+            shared(switches | source.signature.ranked(len(view.shape))),
         )
         self.sequential = (storage.duplicates or source.signature.duplicates) == "sequential"
-        self._kernels: dict[tuple[frozenset[str], str, str], LoadedKernel] = {}
+        self._last_asked: object = None
 
         self.first_layout = layout = self.layout(present)
         if self.sequential and layout.sums:
             raise InvalidValueError(
                 f"duplicates='sequential' has no meaning for {layout.spec.rule}, which sums over a tensor"
             )
-        self.order: Order = row_major(self.shape) if layout.positional else view.dense_order()
+        self.order: Order = shared(row_major(self.shape) if layout.positional else view.dense_order())
         self.by_row = layout.row_axes(len(self.shape))  # the leading axes that number its rows, if any
-        self.states: dict[str, StoredState] = {}
-        self.buffers: dict[str, Buffer] = {}
+        self.states: Mapping[str, StoredState] = _NOTHING
+        self.buffers = {}
         # A checkpoint's hidden bits in another format. They wait for a step, since the weights may load last.
-        self.carried: dict[str, np.ndarray] = {}
+        self.carried: Mapping[str, np.ndarray] = _NOTHING
         self.clock = self.device.allocate(8 * (Clock.SCALARS + len(layout.scalars)))
         self.device.write(self.clock, np.array([0.0, 0.0, *(initial for _, initial in layout.scalars)]))
         self._allocate(layout, values)
-        self.newest = {state.name for state in layout.states if state.optional}  # those added last
+        # The states that were added last.
+        self.newest: Set[str] = shared(frozenset(state.name for state in layout.states if state.optional))
+
+    @property
+    def label(self) -> str:
+        return f"parameter {self.key!r}"
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """By their slots' names. They are kept in `memory`, since a tuple is a third of a dict's size."""
+        return dict(zip(self._slot_names, self.memory, strict=True))
+
+    @buffers.setter
+    def buffers(self, buffers: Mapping[str, Buffer]) -> None:
+        self._slot_names, self.memory = shared(tuple(buffers)), tuple(buffers.values())
 
     def weight_view(self) -> View:
         """The weights as they are now. The caller may have replaced their memory."""
@@ -134,7 +158,7 @@ class Parameter:
 
     def kernel(self, present: frozenset[str], grad_dtype: str, mode: str) -> LoadedKernel:
         key = (present, grad_dtype, mode)
-        if key not in self._kernels:
+        if key != self._last_asked:
             kernel = self.source.kernel(self._spec(*key), self.device_id)
             changed = [
                 state
@@ -145,8 +169,8 @@ class Parameter:
                 raise RuleError(
                     f"rule {kernel.layout.spec.rule}: a hyperparameter may add states, but not change them"
                 )
-            self._kernels[key] = kernel
-        return self._kernels[key]
+            self._last_kernel, self._last_asked = kernel, shared(key)
+        return self._last_kernel
 
     @property
     def row_width(self) -> int:
@@ -263,7 +287,7 @@ class Parameter:
                 for name, array in codecs.encode(state, filled, self.by_row).items():
                     self.device.write(buffers[name], array)
         self.buffers |= buffers
-        self.states |= added
+        self.states = _by_name(*self.states.values(), *added.values())
 
     def read_clock(self) -> np.ndarray:
         return self.device.read(self.clock).view(np.float64)
@@ -289,7 +313,8 @@ class Parameter:
         return buffer
 
     def replace(
-        self, buffers: dict[str, Buffer], states: dict[str, StoredState], order: Order, by_row: int
+        self, buffers: dict[str, Buffer], states: Mapping[str, StoredState], order: Order, by_row: int
     ) -> None:
-        self.buffers, self.states, self.order, self.by_row = buffers, states, order, by_row
+        self.buffers, self.order, self.by_row = buffers, shared(order), by_row
+        self.states = _by_name(*states.values())
         Parameter.epoch = next(Parameter._epochs)

@@ -10,7 +10,7 @@ from ..abi.formats import DTYPES
 from ..abi.job import Clock
 from ..abi.signature import parse_number
 from ..abi.spec import HIDDEN, LOW, MASTER, StoredState
-from ..arrays.views import row_major, view_of
+from ..arrays.views import row_major, shared, view_of
 from ..devices import device_for
 from ..errors import FormatError, MissingKernelError
 from . import codecs, hidden
@@ -71,7 +71,7 @@ def prepare_import(parameter: Parameter, entry: Any, where: str = "", by_row: in
     def commit() -> None:
         parameter.device.write(parameter.clock, clock)
         parameter.replace(buffers, states, order, by_row)
-        parameter.newest = {name for name, state in states.items() if state.optional}
+        parameter.newest = shared(frozenset(name for name, state in states.items() if state.optional))
         parameter.carried = carried
         parameter.convert_carried()
 

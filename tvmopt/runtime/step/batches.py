@@ -29,8 +29,8 @@ class Batch:
         kernel, device = tasks[0].kernel, tasks[0].parameter.device
         self.layout, self.device_id = kernel.layout, tasks[0].parameter.device_id
         self._kernel, self.indices = kernel, [task.index for task in tasks]
-        self._buffers = [task.parameter.buffers for task in tasks]
-        table, self._partials = job_table(device, self.layout, [*map(_job, tasks)])
+        self._buffers = [task.parameter.memory for task in tasks]
+        table, self._partials = job_table(device, self.layout, map(_job, tasks), len(tasks))
         self._launcher_for = functools.partial(device.launcher, kernel)
         self._use(table)
 
@@ -75,7 +75,8 @@ class Batch:
 
 def _job(task: Task) -> Job:
     parameter, groups = task.parameter, task.groups
-    slots = [parameter.buffers[slot.name].address for slot in task.kernel.layout.slots]
+    buffers = parameter.buffers
+    slots = [buffers[slot.name].address for slot in task.kernel.layout.slots]
     arrays = task.weight.address, task.grad.address, parameter.clock.address
     job = Job(parameter.size, parameter.line_width, *arrays, parameter.stream, slots)
     job.out, job.height = task.out.address if task.out else 0, parameter.height

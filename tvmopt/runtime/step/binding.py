@@ -50,9 +50,10 @@ class Binding:
     """What each of `count` objects must be for some job tables to stay valid. By default, anything."""
 
     def __init__(self, count: int) -> None:
-        self._records = [[_IGNORED] * _WORDS] * count
+        self._records = np.full((count, _WORDS), _IGNORED, np.int64)
+        self._places: dict[tuple[int, ...], int] = {}  # of each shape with its strides, in `_dimensions`
         self._dimensions: list[int] = []
-        self._kept: list[Any] = []  # whose addresses the records hold
+        self._kept: dict[int, Any] = {}  # whose addresses the records hold
         self._exchange = 0
 
     def expect_none(self, position: int) -> None:
@@ -63,27 +64,31 @@ class Binding:
         array = view.owner
         if isinstance(array, np.ndarray):
             kind, dtype = _NUMPY, id(array.dtype)
-            self._kept += [type(array), array.dtype]
+            self._kept |= {id(x): x for x in (type(array), array.dtype)}
         else:
             kind, dtype, self._exchange = _TORCH, dlpack.type_code(view.dtype), _exchange_api(type(array))  # type: ignore[arg-type]
         described = [kind, id(type(array)), dtype, view.device[0] << 32 | view.device[1], view.itemsize]
-        shaped = [view.size * view.itemsize, len(view.shape), 8 * len(self._dimensions)]
+        if (axes := view.shape + view.strides) not in self._places:
+            self._places[axes] = len(self._dimensions)
+            self._dimensions += axes
+        shaped = [view.size * view.itemsize, len(view.shape), 8 * self._places[axes]]
         self._records[position] = [*described, *shaped, view.address, cell is None, cell or 0]
-        self._dimensions += view.shape + view.strides
 
-    def seal(self, library: Path, written_spans: Sequence[tuple[int, int]]) -> None:
-        records, dimensions, spans = (
-            np.array(x, np.int64) for x in (self._records, self._dimensions, written_spans)
-        )
+    def address(self, position: int) -> int:
+        return int(self._records[position, 8])
+
+    def seal(self, library: Path, spans: np.ndarray) -> None:
+        """`spans` cover all that the step writes."""
+        records, dimensions = self._records, np.array(self._dimensions, np.int64)
         records[:, 7] += dimensions.ctypes.data
         layout = [object.__basicsize__, tuple.__basicsize__, self._exchange]
         header = np.array(
             [*layout, len(records), records.ctypes.data, len(spans), spans.ctypes.data], np.int64
         )
-        self._kept += [records, dimensions, spans, header]
+        self._kept |= {id(x): x for x in (dimensions, spans, header)}
         self._bind, self._header, self._count = _bind_function(library), header.ctypes.data, len(records)
         self._kinds = records[:, 0]
-        del self._records, self._dimensions
+        del self._places, self._dimensions
 
     def matches(self, objects: tuple[Any, ...]) -> bool:
         try:

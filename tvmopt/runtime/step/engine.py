@@ -55,7 +55,9 @@ class Engine:
     def __init__(self, signature: Signature, parameters: Sequence[Parameter]) -> None:
         self._signature, self.parameters = signature, list(parameters)
         self._weights = tuple(parameter.weight for parameter in parameters)
-        check_disjoint(Access(parameter.weight_view(), parameter.label, True) for parameter in parameters)
+        check_disjoint(lambda: (Access(x.weight_view(), x.label, True) for x in parameters))
+        # Plans keep these. Made among a step's tasks, they would stop Python from giving that memory back.
+        self._indices = list(range(len(parameters)))
         self._plans: list[Plan] = []
         self._gates: dict[DeviceId, Buffer] = {}
         self._measured: DeviceId | None = None
@@ -109,14 +111,17 @@ class Engine:
         outcome: "bool | Outcome",
     ) -> "bool | Outcome":
         """Kernels run even if `outcome` is known to be False, since they work out the norm."""
+        in_doubt = bool(outcome and batches and (self._on_gpu or (gate and gate.skip_nonfinite)))
+        if outcome and not in_doubt:
+            plan.tell_autograd(objects)  # before the kernels push the tensors' records out of the cache
         try:
             for batch in batches:
                 batch.run(Phase.STEP, self._gates[batch.device_id].address if gate else 0, threads)
-            if outcome and batches and (self._on_gpu or (gate and gate.skip_nonfinite)):
+            if in_doubt:
                 # The CPU sorts first, and knows without waiting.
                 outcome = min(batches, key=lambda batch: batch.device_id).outcome()
         finally:
-            if outcome is not False:
+            if in_doubt and outcome is not False:
                 plan.tell_autograd(objects)
         return outcome
 
@@ -135,12 +140,12 @@ class Engine:
                     self._plans.insert(0, self._plans.pop(place))
                     return plan, loose
         count = len(self.parameters)
-        tasks = [self._task(index, objects) for index in range(count) if objects[count + index] is not None]
-        check_disjoint(access for task in tasks for access in task.accesses())
+        tasks = [self._task(index, objects) for index in self._indices if objects[count + index] is not None]
+        check_disjoint(lambda: (access for task in tasks for access in task.accesses()))
         if not tasks or self._skips:
             return None, []
         self._make_ready(tasks, values)
-        plan = Plan(tasks, objects, count, self._present, self._plans[0] if self._plans else None)
+        plan = Plan(tasks, objects, self.parameters, self._present, self._plans[0] if self._plans else None)
         self._plans = [plan, *(kept for kept in self._plans if kept.epoch == plan.epoch)][:_PLANS_KEPT]
         return plan, [task for task in tasks if task.index in plan.loose]
 

@@ -1,7 +1,7 @@
 """Job tables that are kept from step to step, for as long as the arrays stay alike."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,17 @@ def _is_steady(task: Task, objects: Sequence[Any]) -> bool:
     return not task.groups and task.direct and all(map(is_native, objects))
 
 
-def _remembered(task: Task) -> Task:
-    """The task with an empty stand-in for its gradient, whose memory is the caller's to free."""
-    grad = task.grad.owner
-    empty = np.empty(0, grad.dtype) if isinstance(grad, np.ndarray) else grad.new_empty(0)
-    return replace(task, grad=replace(task.grad, address=_NOWHERE, owner=empty))
+def _patterns(tasks: Iterable[Task]) -> Iterator[Task]:
+    """For each task, one that all of its kind share. The gradient's memory is the caller's to free, so an
+    empty array stands in for it."""
+    known: dict[object, Task] = {}
+    for task in tasks:
+        grad = task.grad.owner
+        kind = task.kernel, type(grad), *((x.shape, x.strides, x.dtype, x.device) for x in task.views)
+        if kind not in known:
+            empty = np.empty(0, grad.dtype) if isinstance(grad, np.ndarray) else grad.new_empty(0)
+            known[kind] = replace(task, grad=replace(task.grad, address=_NOWHERE, owner=empty))
+        yield known[kind]
 
 
 def _gpus_first(batches: list[Batch]) -> list[Batch]:
@@ -37,7 +43,7 @@ def _gpus_first(batches: list[Batch]) -> list[Batch]:
 class Plan:
     """Steady tasks are checked natively. Loose ones (rows, strides, other libraries) are rebuilt each step.
 
-    `objects` are the `count` weights, then the gradients, then any out arrays. A steady task may rest, with
+    `objects` are the weights, then the gradients, then any out arrays. A steady task may rest, with
     a gradient of None. Those that rest now are taken over from the `earlier` plan, so that a model whose
     parameters take turns soon has one plan for all of its steps.
     """
@@ -46,46 +52,58 @@ class Plan:
         self,
         tasks: Sequence[Task],
         objects: tuple[Any, ...],
-        count: int,
+        parameters: Sequence[Parameter],
         present: object,
         earlier: "Plan | None",
     ) -> None:
+        count = len(parameters)
         self.epoch, self._present, self._count = Parameter.epoch, present, count
         self._results = 2 * count if len(objects) > 2 * count else 0
-        steady = {task.index: task for task in tasks if _is_steady(task, objects[task.index :: count])}
         self.loose = {
-            task.index: [view.geometry for view in task.written] for task in tasks if task.index not in steady
+            task.index: [view.geometry for view in task.written]
+            for task in tasks
+            if not _is_steady(task, objects[task.index :: count])
         }
-        resting = earlier._resting_tasks(self, tasks, objects) if earlier else []
-        steady = dict(sorted((steady | {task.index: task for task in resting}).items()))
-        self._tasks = [] if self._results else [_remembered(task) for task in steady.values()]
-        self._batches = _gpus_first(batched(steady.values()))
+        resting = earlier._resting_tasks(self, tasks, objects, parameters) if earlier else []
+        steady = sorted((x for x in (*tasks, *resting) if x.index not in self.loose), key=lambda x: x.index)
         self._spans = merged_spans(view for task in (*tasks, *resting) for view in task.written)
+        self._may_rest = [] if self._results else [task.index for task in steady]
+        self._patterns = [] if self._results else list(_patterns(steady))
+        self._batches = _gpus_first(batched(steady))
         self._binding = self._bound(steady, len(objects))
         self._binding.seal(tasks[0].kernel.library, self._spans)
-        self._torch_indices = [i for i in (*steady, *self.loose) if is_torch(objects[self._results + i])]
+        self._torch_indices = [
+            x.index for x in (*tasks, *resting) if is_torch(objects[self._results + x.index])
+        ]
         self._torch_weights = [] if self._results else [objects[index] for index in self._torch_indices]
         self._resting = {task.index for task in resting}
 
-    def _resting_tasks(self, later: "Plan", tasks: Sequence[Task], objects: tuple[Any, ...]) -> list[Task]:
+    def _resting_tasks(
+        self, later: "Plan", tasks: Sequence[Task], objects: tuple[Any, ...], parameters: Sequence[Parameter]
+    ) -> list[Task]:
         if later._results or (later.epoch, later._present) != (self.epoch, self._present):
             return []
-        busy = merged_spans(view for task in tasks for view in task.views)
-        resting = (task for task in self._tasks if objects[self._count + task.index] is None)
+        busy, resting = merged_spans(view for task in tasks for view in task.views), []
+        for index, pattern in zip(self._may_rest, self._patterns, strict=True):
+            if objects[self._count + index] is None:
+                weight = replace(pattern.weight, address=self._binding.address(index), owner=objects[index])
+                resting.append(replace(pattern, index=index, parameter=parameters[index], weight=weight))
         return [task for task in resting if not touches(busy, task.weight)]
 
-    def _bound(self, steady: Mapping[int, Task], size: int) -> Binding:
+    def _bound(self, steady: Sequence[Task], size: int) -> Binding:
         binding, count = Binding(size), self._count
-        for index in set(range(count)).difference(steady, self.loose):
-            binding.expect_none(count + index)
+        cells = np.zeros(count, np.int64)  # where each gradient's address goes
         for batch in self._batches:
-            cells = batch.table.ctypes.data + 8 * Column.GRAD
-            for row, index in enumerate(batch.indices):
-                task = steady[index]
-                binding.expect(index, task.weight, None)
-                binding.expect(count + index, task.grad, cells + row * batch.table.strides[0])
-                if task.out:
-                    binding.expect(2 * count + index, task.out, None)
+            rows = np.arange(len(batch.indices))
+            cells[batch.indices] = batch.table.ctypes.data + 8 * Column.GRAD + batch.table.strides[0] * rows
+        for index in np.flatnonzero(cells == 0).tolist():
+            if index not in self.loose:
+                binding.expect_none(count + index)
+        for task in steady:
+            binding.expect(task.index, task.weight, None)
+            binding.expect(count + task.index, task.grad, int(cells[task.index]))
+            if task.out:
+                binding.expect(2 * count + task.index, task.out, None)
         return binding
 
     def matches(self, objects: tuple[Any, ...], present: object) -> bool:
@@ -96,7 +114,7 @@ class Plan:
         self._resting = set()
         if self._binding.matches(objects):
             return True
-        self._resting = {task.index for task in self._tasks if objects[count + task.index] is None}
+        self._resting = {index for index in self._may_rest if objects[count + index] is None}
         ignored = [*self._resting, *(count + index for index in self._resting)]
         return bool(ignored) and self._binding.matches_without(objects, ignored)
 

@@ -1,6 +1,6 @@
 """Lays jobs out as the table that a kernel reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,11 +27,11 @@ class Job:
     height: int = 0
 
 
-def job_table(device: Device, layout: Layout, jobs: Sequence[Job]) -> tuple[np.ndarray, Buffer]:
+def job_table(device: Device, layout: Layout, jobs: Iterable[Job], count: int) -> tuple[np.ndarray, Buffer]:
     """The table, and the memory for partial sums that it points to."""
-    rows, partial_bytes = [], 0
-    for job in jobs:
-        rows.append(row := [0] * layout.words)
+    table, partial_bytes = np.empty((count, layout.words), np.int64), 0
+    for place, job in enumerate(jobs):
+        row = [0] * layout.words
         lines = -(-job.count // job.width)
         row[Column.COUNT], row[Column.WIDTH], row[Column.END] = job.count, job.width, lines
         row[Column.WEIGHT], row[Column.GRAD], row[Column.OUT] = job.weight, job.grad, job.out
@@ -40,7 +40,8 @@ def job_table(device: Device, layout: Layout, jobs: Sequence[Job]) -> tuple[np.n
         if layout.matrices:
             row[Column.HEIGHT] = job.height
         row[Column.SLOTS : layout.hyper_column] = job.slots
+        table[place] = row
         partial_bytes += -(-lines // lines_per_segment(job.width)) * 8 * partial_width(layout.sums)
-    table, partials = np.array(rows, np.int64), device.allocate(partial_bytes)
+    partials = device.allocate(partial_bytes)
     table[:, Column.PARTIALS] += partials.address
     return table, partials

@@ -110,7 +110,7 @@ class Scratch:
         ]
         for job, n in zip(jobs, listed, strict=True) if sparse else ():
             job.lists = self._own([self._random.permutation(n * _SPREAD)[:n], np.arange(n), np.full(n, -1)])
-        self.table, self._partials = job_table(device, layout, jobs)
+        self.table, self._partials = job_table(device, layout, jobs, len(jobs))
         hypers = slice(layout.hyper_column, layout.hyper_column + signature.width)
         self.table.view(np.float64)[:, hypers] = _hyperparameters(signature, spec)
         gate = np.zeros(GateWord.SIZE)

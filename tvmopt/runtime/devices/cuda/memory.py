@@ -2,12 +2,18 @@
 
 import ctypes
 import weakref
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..base import Buffer
 from . import driver
 from .streams import Queue
+
+
+@dataclass
+class _Block:
+    address: int
 
 
 class Memory:
@@ -18,8 +24,8 @@ class Memory:
         size = max(1, nbytes)
         with self.queue as stream:
             address = driver.result("cuMemAllocAsync", ctypes.c_uint64, size, stream)
-            buffer = Buffer(address, nbytes, None)
-            weakref.finalize(buffer, self.queue.release, address).atexit = False
+            buffer = Buffer(_Block(address), 0, nbytes)
+            weakref.finalize(buffer.block, self.queue.release, address).atexit = False
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         return buffer
 

@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import platform
-import re
 import statistics
 import sys
 from dataclasses import asdict, replace
@@ -20,9 +19,10 @@ from time import perf_counter
 import torch
 
 from benchmarks import floor, report
-from benchmarks.cases import BARE_LOOP, FLOOR, Case, all_cases
+from benchmarks.cases import BARE_LOOP, FLOOR, GOAL_RIVALS, GOALS, Case, all_cases
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.measure import Result, measure
+from tvmopt.runtime.tools.rounds import cpu_name
 
 PACKAGES = ["apache-tvm", "torch", "deepspeed", "jax", "optax", "bitsandbytes", "torchao"]
 
@@ -35,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         metavar="CASE",
         help="a name (rule/adamw), a group (narrow) or a glob; default: all",
+    )
+    add(
+        "--goals",
+        action="store_true",
+        help=f"a short run: {' '.join(GOALS)}; against {', '.join(GOAL_RIVALS)}",
     )
     add("--list", action="store_true", help="name the cases and their rivals, and stop")
     rivals = [FLOOR, BARE_LOOP, *(name for name in CONTESTANTS if not name.startswith("tvmopt"))]
@@ -67,10 +72,9 @@ def _use_threads(count: int) -> None:
 
 
 def _machine(results: list[Result]) -> dict[str, str]:
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = [f"{name} {found.version}" for name in PACKAGES for found in metadata.distributions(name=name)]
     machine = {
-        "CPU": models[0] if models else platform.machine(),
+        "CPU": cpu_name(),
         "Threads": str(torch.get_num_threads()),
         "Software": ", ".join([f"Python {platform.python_version()}", *dict.fromkeys(versions)]),
     }
@@ -83,6 +87,8 @@ def _machine(results: list[Result]) -> dict[str, str]:
 def main(arguments: list[str] | None = None) -> None:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.goals:
+        options.cases, options.against = options.cases or GOALS, options.against or GOAL_RIVALS
     cases = all_cases()
     for pattern in options.cases:
         if not any(_matches(case, pattern) for case in cases):

@@ -1,5 +1,6 @@
 """What is measured, against whom, and the speed-up that each comparison should reach."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +10,9 @@ import torch
 
 import tvmopt
 from benchmarks.contestants import TORCH_CLASSES
+from benchmarks.release import RELEASE
 from benchmarks.workloads import Dense, Network, Table, Workload, gpt2_shapes
+from tvmopt.rules import State, registry
 
 Source = Callable[[torch.dtype], Workload]
 F32, BF16 = torch.float32, torch.bfloat16
@@ -26,11 +29,20 @@ BARE_LOOP = "bare loop"  # the same, for the best loop with the step's mix of re
 FUSED = {"sgd", "adam", "adamw", "amsgrad", "adagrad"}
 OPTAX = TORCH_CLASSES.keys() - {"sparse_adam"} | {"adabelief", "lion", "signum"}
 NOT_ELEMENTWISE = {"lamb", "rowwise_adagrad"}
-TARGETS = {("adamw", "torch fused"): 1.2, ("adadelta", "torch"): 6, ("adabelief", "optax"): 4}
+TARGETS = {
+    ("adamw", "torch fused"): 1.2,
+    ("adamw", BARE_LOOP): 0.97,
+    ("adadelta", "torch"): 6,
+    ("adabelief", "optax"): 4,
+}
 
 NARROW = {"weights": "stochastic", "state": "bfloat16"}
 SPLIT = {"weights": "split"}
 EIGHT_BIT = {"weights": "stochastic", "state": "8bit"}
+
+# For --goals: the cases with the project's own speed targets, some cheap others, and the rivals that count.
+GOALS = ["rule/adamw", "rule/sgd", "narrow", "8bit", "list/500*", "rows", "torch/500", "scale/tensors"]
+GOAL_RIVALS = [RELEASE, "torch fused", BARE_LOOP]
 
 
 @dataclass(frozen=True)
@@ -53,10 +65,12 @@ class Case:
     ours: str = "tvmopt"
     timed: Literal["step", "iteration", "passes"] = "step"
     stated_bytes: float | None = None  # a parameter, with its weight and gradient
+    many_tensors: bool = False  # so many that the bookkeeping for each can be measured
+    over_release: float = 1.0  # the target against the last release
 
 
-def _memory(target: float = 0) -> list[Rival]:
-    return [Rival(FLOOR, target), Rival(BARE_LOOP, 0)]
+def _memory(target: float = 0, bare: float = 0) -> list[Rival]:
+    return [Rival(FLOOR, target), Rival(BARE_LOOP, bare)]
 
 
 def _rule(rule: str) -> Case:
@@ -68,7 +82,7 @@ def _rule(rule: str) -> Case:
         "optax": rule in OPTAX,
     }
     rivals = [Rival(peer, TARGETS.get((rule, peer), 1)) for peer, has_rule in peers.items() if has_rule]
-    case = Case(f"rule/{rule}", LARGE, [*_memory(0.95), *rivals], rule)
+    case = Case(f"rule/{rule}", LARGE, [*_memory(0.95, TARGETS.get((rule, BARE_LOOP), 0)), *rivals], rule)
     return replace(case, hypers={}) if "." in rule else case  # a dialect's lr may be negative or absent
 
 
@@ -82,17 +96,38 @@ def _narrow() -> Iterator[Case]:
     in_float32 = partial(Rival, "torch fused", dtype=F32)
     eight_bit = [Rival("bitsandbytes 8-bit", 25), Rival("torchao 8-bit", 25)]
     yield case(
-        "narrow/adamw-bf16", rivals=[*_memory(), Rival("torch fused", 1.8), Rival("torchao")], storage=NARROW
+        "narrow/adamw-bf16",
+        rivals=[*_memory(), Rival("torch fused", 1.8), Rival("torchao")],
+        storage=NARROW,
+        over_release=1.2,
     )
     yield case("narrow/adamw-split", rivals=[*_memory(), in_float32(1.3)], storage=SPLIT)
-    yield case("narrow/adamw-8bit", rivals=[*_memory(), in_float32(1.8), *eight_bit], storage=EIGHT_BIT)
+    yield case(
+        "narrow/adamw-8bit",
+        rivals=[*_memory(), in_float32(1.8), *eight_bit],
+        storage=EIGHT_BIT,
+        over_release=1.6,
+    )
     yield case("narrow/sgd-bf16", rivals=_memory(0.9), rule="sgd", storage={"weights": "nearest"})
+
+
+def _eight_bit() -> Iterator[Case]:
+    """The release's other rules with state, with steps large enough to move a bfloat16 weight."""
+    for name in sorted(registry.RESERVED.intersection(registry.names()) - {"adamw"}):
+        rule = registry.find(name)
+        hypers = {"momentum": 0.9} if name.endswith("sgd") else {}
+        if lr := rule.signature.hypers.get("lr"):
+            hypers["lr"] = math.copysign(1 if name.endswith("adadelta") else 0.01, lr.default)
+        states = [x for x in rule.states(set(hypers)).values() if isinstance(x, State) and not x.per_row]
+        target = 1.3 if any(state.min_bits == 8 for state in states) else 1
+        if states:
+            yield Case(f"8bit/{name}", LARGE, _memory(), name, hypers, BF16, EIGHT_BIT, over_release=target)
 
 
 def _lists() -> Iterator[Case]:
     others = [Rival(name) for name in ("torch", "torch.compile per tensor", "DeepSpeed", "optax")]
     yield Case("list/gpt2", GPT2, [*_memory(), Rival("torch fused"), *others])
-    yield Case("list/500", SMALL, [Rival("torch fused", 8), *others])
+    yield Case("list/500", SMALL, [Rival("torch fused", 10), *others])
     for name, source in ("gpt2", GPT2), ("500", SMALL):
         rivals = [Rival("torch fused", dtype=F32), Rival("bitsandbytes 8-bit"), Rival("torchao 8-bit")]
         yield Case(f"list/{name}-8bit", source, rivals, dtype=BF16, storage=EIGHT_BIT)
@@ -132,13 +167,14 @@ def _scaling() -> Iterator[Case]:
     yield tenfold("elements-8bit", huge, LARGE, dtype=BF16, storage=EIGHT_BIT, stated_bytes=6.25)
     # 500 tensors fit in cache, so the base has 5,000.
     many, base = (partial(Dense, [(1024,)] * count) for count in (50_000, 5_000))
-    yield tenfold("tensors", many, base, stated_bytes=16)
+    yield tenfold("tensors", many, base, stated_bytes=16, many_tensors=True)
 
 
 # Keyed by the first part of a case's name.
 TITLES = {
     "rule": "Element-wise rules: float32, 2^25 elements",
     "narrow": "Narrow formats: bfloat16 weights, 2^25 elements",
+    "8bit": "Other rules with 8-bit state: stochastic bfloat16 weights, 2^25 elements",
     "list": "AdamW on lists: GPT-2 small's shapes, and 500 tensors of 1,024",
     "rows": "Rows: 4,096 random rows of a 2^20 × 64 table, merging included",
     "torch": "AdamW through tvmopt.torch",
@@ -148,4 +184,12 @@ TITLES = {
 
 
 def all_cases() -> list[Case]:
-    return [*_rules(), *_narrow(), *_lists(), *_rows(), *_adapter(), *_definitions(), *_scaling()]
+    """Each also meets the last release, if that had its rule."""
+    groups = _rules, _narrow, _eight_bit, _lists, _rows, _adapter, _definitions, _scaling
+    return [
+        replace(case, rivals=[*case.rivals, Rival(RELEASE, case.over_release)])
+        if case.rule in registry.RESERVED
+        else case
+        for group in groups
+        for case in group()
+    ]

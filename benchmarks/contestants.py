@@ -4,11 +4,13 @@ import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
 import tvmopt
+from benchmarks import release
 
 Params = Sequence[torch.Tensor]
 
@@ -35,8 +37,8 @@ class Stepper:
     own_threads: bool = False
 
 
-def ours(params: Params, rule: str, **options: Any) -> Stepper:
-    optimizer = tvmopt.create(rule, params, threads=torch.get_num_threads(), **options)
+def ours(params: Params, rule: str, package: ModuleType = tvmopt, **options: Any) -> Stepper:
+    optimizer = package.create(rule, params, threads=torch.get_num_threads(), **options)
     grads = [param.grad for param in params]
     if grads[0] is not None and not grads[0].is_sparse:
         return Stepper(lambda: optimizer.step(grads), state_bytes=optimizer.state_bytes)
@@ -47,8 +49,13 @@ def _optimizer(module: str, name: str, params: Params, **options: Any) -> Any:
     return getattr(importlib.import_module(module), name)(params, **options)
 
 
-def adapter(params: Params, rule: str, **options: Any) -> Stepper:
-    return Stepper(_optimizer("tvmopt.torch", TORCH_CLASSES[rule], params, **options).step)
+def adapter(params: Params, rule: str, package: ModuleType = tvmopt, **options: Any) -> Stepper:
+    return Stepper(_optimizer(f"{package.__name__}.torch", TORCH_CLASSES[rule], params, **options).step)
+
+
+def released(params: Params, rule: str, through: str, **options: Any) -> Stepper:
+    """The last release, as the contestant `through`."""
+    return CONTESTANTS[through](params, rule, release.package(), **options)
 
 
 def torch_default(params: Params, rule: str, max_grad_norm: float | None = None, **options: Any) -> Stepper:
@@ -125,6 +132,7 @@ def stock_metaschedule(params: Params, rule: str, **options: Any) -> Stepper:
 CONTESTANTS: dict[str, Callable[..., Stepper]] = {
     "tvmopt": ours,
     "tvmopt.torch": adapter,
+    release.RELEASE: released,
     "torch": torch_default,
     "torch fused": partial(torch_default, fused=True),
     "torch.compile": torch_compiled,

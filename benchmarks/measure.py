@@ -13,6 +13,7 @@ import torch
 from benchmarks import floor
 from benchmarks.cases import BARE_LOOP, FLOOR, Case, Rival
 from benchmarks.contestants import CONTESTANTS, Stepper
+from benchmarks.release import RELEASE
 from benchmarks.timing import Runner, interleave
 from benchmarks.workloads import Workload
 
@@ -51,6 +52,7 @@ class Result:
     floor_bandwidth: float | None  # bytes a second
     measured_bytes: float | None  # at the peak, a parameter
     stated_bytes: float | None
+    bookkeeping: float | None  # bytes a tensor beyond the stated ones, where that is what a case is for
 
 
 def _resident(field: str) -> int:
@@ -67,7 +69,8 @@ def _restart_peak() -> int:
 
 def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner]:
     workload.reset()
-    options = {**case.hypers, **(case.storage if name == case.ours else {})}
+    own = {case.ours: case.storage, RELEASE: {**case.storage, "through": case.ours}}
+    options = {**case.hypers, **own.get(name, {})}
     stepper = CONTESTANTS[name](workload.params, case.rule, **options)
     workload.new_gradients()
     stepper.step()
@@ -130,6 +133,15 @@ def measure(case: Case, rounds: int) -> Result:
     }
     bandwidth = loops[FLOOR].moved / float(np.median(times[FLOOR])) if FLOOR in loops else None
     measured = peak / workload.elements if case.stated_bytes else None
+    beyond = (peak - (case.stated_bytes or 0) * workload.elements) / len(workload.params)
+    seconds = float(np.median(times[OURS]))
     return Result(
-        case.name, float(np.median(times[OURS])), rivals, skipped, bandwidth, measured, case.stated_bytes
+        case.name,
+        seconds,
+        rivals,
+        skipped,
+        bandwidth,
+        measured,
+        case.stated_bytes,
+        beyond if case.many_tensors else None,
     )

@@ -7,8 +7,10 @@ from pathlib import Path
 from benchmarks.cases import BARE_LOOP, FLOOR, TITLES
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.measure import Comparison, Result
+from benchmarks.release import RELEASE
 
 MEMORY_SLACK = 1.02  # resident memory includes Python's objects and partly used pages
+BOOKKEEPING = 1500  # the target, in bytes a tensor
 
 CHARTED = {
     "rule/adamw": "AdamW, float32, 2^25 elements",
@@ -36,7 +38,10 @@ def _targets(result: Result) -> str:
         for name, found in result.rivals.items()
         if found.target not in (0, 1) or found.verdict == "missed"
     ]
-    if result.measured_bytes and result.stated_bytes:
+    if result.bookkeeping is not None:
+        verdict = "met" if result.bookkeeping < BOOKKEEPING else "missed"
+        notes.append(f"{result.bookkeeping:,.0f} bytes of bookkeeping a tensor, {BOOKKEEPING:,}: {verdict}")
+    elif result.measured_bytes and result.stated_bytes:
         verdict = "met" if result.measured_bytes <= MEMORY_SLACK * result.stated_bytes else "missed"
         notes.append(
             f"{result.measured_bytes:.2f} bytes a parameter, stated {result.stated_bytes}: {verdict}"
@@ -57,6 +62,12 @@ def table(results: list[Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def _against_release(results: list[Result]) -> list[str]:
+    met = {f"`{x.name}`": x.rivals[RELEASE] for x in results if RELEASE in x.rivals}
+    slower = ", ".join(f"{name} {_ratio(found)}" for name, found in met.items() if found.high < 1)
+    return [f"Slower than {RELEASE} beyond noise, of {len(met)} cases: {slower or 'none'}."] if met else []
+
+
 def markdown(machine: dict[str, str], results: list[Result]) -> str:
     parts = [
         "\n".join(f"- {key}: {value}" for key, value in machine.items()),
@@ -68,7 +79,7 @@ def markdown(machine: dict[str, str], results: list[Result]) -> str:
     for group, members in itertools.groupby(results, lambda result: result.name.split("/")[0]):
         parts += [f"### {TITLES[group]}", table(list(members))]
     skipped = {f"Skipped {name}: {why}." for result in results for name, why in result.skipped.items()}
-    return "\n\n".join([*parts, *sorted(skipped)])
+    return "\n\n".join([*parts, *_against_release(results), *sorted(skipped)])
 
 
 def chart(machine: dict[str, str], results: list[Result], path: Path) -> None:
@@ -81,7 +92,7 @@ def chart(machine: dict[str, str], results: list[Result], path: Path) -> None:
     for index, result in enumerate(shown, 1):
         # From the paired ratios, so that the bars agree with the tables.
         ratios = {"tvmopt": 1.0, **{name: found.ratio for name, found in result.rivals.items()}}
-        ratios.pop(BARE_LOOP, None)
+        ratios = {name: ratio for name, ratio in ratios.items() if name not in (BARE_LOOP, RELEASE)}
         names = sorted(ratios, key=ratios.__getitem__, reverse=True)
         colors = [{"tvmopt": "#1f6fb2", FLOOR: "#dddddd"}.get(name, "#999999") for name in names]
         axes = figure.add_subplot(rows, 2, index)

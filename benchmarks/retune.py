@@ -24,7 +24,7 @@ _EIGHT_BIT = Spec("adamw", **BF16, weights="stochastic", state="8bit")
 KERNELS = [
     *FAMILIES,
     Spec("adamw", state="8bit"),
-    replace(_EIGHT_BIT, rule="lion"),
+    replace(_EIGHT_BIT, rule="sgd", switches=("momentum",)),
     Spec("adagrad", mode="rows"),
     Spec("rowwise_adagrad", mode="rows"),
 ]

@@ -13,7 +13,8 @@ from benchmarks import __main__ as command
 from benchmarks import floor, report
 from benchmarks.cases import TITLES, Rival, all_cases
 from benchmarks.contestants import CONTESTANTS, Stepper
-from benchmarks.measure import Comparison, measure
+from benchmarks.measure import Comparison, Result, measure
+from benchmarks.release import RELEASE
 from benchmarks.workloads import Dense, Network, Table, gpt2_shapes
 
 TINY = partial(Dense, [(1000,), (3, 7)])
@@ -21,7 +22,8 @@ TINY = partial(Dense, [(1000,), (3, 7)])
 
 def case(name, source=TINY, **changes):
     (found,) = (case for case in all_cases() if case.name == name)
-    return replace(found, source=source, **changes)
+    rivals = [rival for rival in found.rivals if rival.name != RELEASE]
+    return replace(found, **{"source": source, "rivals": rivals, **changes})
 
 
 def test_every_case_names_known_contestants():
@@ -46,6 +48,32 @@ def test_command_writes_tables_json_and_chart(monkeypatch, tmp_path, capsys):
     assert {name: found["rounds"] for name, found in result["rivals"].items()} == {"torch fused": 2}
     assert re.search(r"\| `rule/adamw` \| .* ms \| .*× \(.*\) \| torch fused 1.2×: ", capsys.readouterr().out)
     assert (tmp_path / "images/out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_goals_meet_the_last_release_and_no_heavy_peer(capsys):
+    command.main(["--goals", "--list"])
+    listed = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert listed["narrow/adamw-8bit"] == f"bare loop, torch fused, {RELEASE}"
+    assert {"8bit/lion", "8bit/sgd", "list/500"} <= listed.keys()
+    assert all(RELEASE in rivals for rivals in listed.values())
+
+
+def test_the_report_names_the_cases_that_are_slower_than_the_release():
+    def result(name, theirs):
+        return Result(name, 1, {RELEASE: Comparison.of([1] * 3, theirs, 1)}, {}, None, None, None, None)
+
+    noisy, slower = result("rule/adam", [0.9, 0.99, 1.1]), result("rule/sgd", [0.8, 0.9, 0.9])
+    assert report.markdown({}, [noisy]).endswith("of 1 cases: none.")
+    assert report.markdown({}, [noisy, slower]).endswith("of 2 cases: `rule/sgd` 0.90× (0.85–0.90).")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["torch/500", *(x.name for x in all_cases() if x.name.startswith("8bit"))])
+def test_the_last_release_steps_beside_todays_code(name):
+    result = measure(case(name, rivals=[Rival(RELEASE)]), rounds=1)
+    if "git" in result.skipped.get(RELEASE, ""):
+        pytest.skip(f"this checkout lacks {RELEASE}")
+    assert not result.skipped and result.rivals.keys() == {RELEASE}
 
 
 def test_unknown_case_is_refused(capsys):

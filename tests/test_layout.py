@@ -16,7 +16,10 @@ ORDER = [
     ),
     *(f"runtime.{part}" for part in ("optimizer", "bundles", "tools", "commands")),
     *("runtime", "rules", "schedules", "tuning_logs"),
-    *(f"compiler.{part}" for part in ("front", "ir", "formats", "stages", "targets", "cpu", "cuda")),
+    *(
+        f"compiler.{part}"
+        for part in ("front", "ir", "formats", "stages", "targets", "products", "cpu", "cuda")
+    ),
     *("compiler", "builder", "tuning", "api", "te", "lists", "relax", "jax", "torch", "", "cli", "__main__"),
 ]
 LARGEST_FOLDER = 13

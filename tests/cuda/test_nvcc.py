@@ -34,6 +34,9 @@ OTHERS = [
     spec_of("rowwise_adagrad", "float32", "float32", "rows"),
     spec_of("lamb", "float32", "float32", "rows"),
     spec_of("adamw", "float32", "float32", "out"),
+    spec_of("muon", "bfloat16-stochastic", "8bit"),
+    spec_of("normuon", "float32", "float32"),
+    spec_of("muon_adamw", "float32", "float32"),
 ]
 
 
@@ -67,7 +70,7 @@ def sample(tmp_path_factory):
 
 
 def test_every_rule_and_format_compiles_with_no_spills(sample):
-    assert {spec.rule for spec in DENSE} == set(registry.names())
+    assert {spec.rule for spec in DENSE + OTHERS} == set(registry.names())
     assert {f"{spec.name}_update" for spec in DENSE + OTHERS} <= sample.ptx.keys()
     sample.check_no_spills()
 

@@ -12,7 +12,8 @@ import pytest
 import tvmopt
 from tests.deploy import tools
 from tests.harness import refused
-from tests.reference import DEFAULTS, RULES
+from tests.products import reference as products
+from tests.reference import DEFAULTS
 from tests.rules.probing import amount
 from tests.rules.tables import documented
 from tvmopt.builder.extras import Extras
@@ -26,8 +27,8 @@ def defaults(rule):
 
 
 def test_every_rule_has_a_reference_with_the_same_keywords_and_defaults():
-    assert [rule.name for rule in BUILT_IN] == RULES
-    assert {rule.name: defaults(rule) for rule in BUILT_IN} == DEFAULTS
+    assert [rule.name for rule in BUILT_IN] == sorted(DEFAULTS | products.DEFAULTS)
+    assert {rule.name: defaults(rule) for rule in BUILT_IN} == DEFAULTS | products.DEFAULTS
 
 
 def test_keywords_and_defaults_are_torch_s():

@@ -10,7 +10,7 @@ import torch
 
 import tvmopt
 import tvmopt.torch
-from tests.reference import Reference
+from tests.reference import RULES, Reference
 from tests.torch import stub
 from tests.torch.pairs import IN_TORCH, assert_alike, close, give_gradients, held, parameters, train
 from tvmopt.rules import State, rule
@@ -39,7 +39,8 @@ def test_signatures_take_all_that_torch_takes(name):
         if argument.kind is argument.POSITIONAL_OR_KEYWORD:
             assert list(ours).index(key) == list(theirs).index(key)
     # torch.distributed.checkpoint looks up each key of torch's groups.
-    ours, theirs = (getattr(home, name)(parameters()).param_groups[0] for home in (tvmopt.torch, torch.optim))
+    matrices = parameters(shapes=[(3, 4)])
+    ours, theirs = (getattr(home, name)(matrices).param_groups[0] for home in (tvmopt.torch, torch.optim))
     assert ours.keys() >= theirs.keys()
 
 
@@ -83,7 +84,7 @@ def test_a_mixin_between_ours_and_torchs_base_is_called(cls):
     assert opt.param_groups[0]["marked"]
 
 
-@pytest.mark.parametrize("name", sorted(set(tvmopt.list_rules())))
+@pytest.mark.parametrize("name", RULES)
 def test_every_rule_follows_float64(name):
     [p] = parameters(shapes=[(5, 70)])
     opt, reference = optimizer_class(name)([p]), Reference(name, p.detach().numpy())

@@ -1,7 +1,7 @@
 """Write an update rule once, and get every storage format, row gradients, tuning and bundles."""
 
 from ..runtime.abi.signature import Hyper, Rank, Switch
-from . import adam, adaptive, ftrl, mxnet, sgd, sign_based  # noqa: F401  (they register themselves)
+from . import adam, adaptive, ftrl, muon, mxnet, sgd, sign_based  # noqa: F401  (they register themselves)
 from .contract import Rule, Scalar, State
 from .ops import (
     assigned,
@@ -16,6 +16,7 @@ from .ops import (
     matrix_shape,
     maximum,
     minimum,
+    repeat,
     row_mean,
     sign,
     sin,
@@ -23,6 +24,7 @@ from .ops import (
     tanh,
     tensor_mean,
     tensor_sum,
+    transpose_if_tall,
     where,
 )
 from .registry import rule
@@ -46,6 +48,7 @@ __all__ = [
     "matrix_shape",
     "maximum",
     "minimum",
+    "repeat",
     "row_mean",
     "rule",
     "sign",
@@ -54,5 +57,6 @@ __all__ = [
     "tanh",
     "tensor_mean",
     "tensor_sum",
+    "transpose_if_tall",
     "where",
 ]

@@ -63,7 +63,7 @@ def _either_decay(w: Expr, g: Expr, h: Inputs) -> tuple[Expr, Expr]:
     return plus_decay(g, coupled, w), where(h.decoupled_weight_decay, h.lr * h.weight_decay, 0)
 
 
-def _adam(w: Expr, g: Expr, decay: Expr, s: Inputs, h: Inputs, amsgrad: bool) -> Update:
+def adam_step(w: Expr, g: Expr, decay: Expr, s: Inputs, h: Inputs, amsgrad: bool) -> Update:
     m, v, states = _moments(g, s, h)
     if amsgrad:
         v = states["max_exp_avg_sq"] = maximum(s.max_exp_avg_sq, v)
@@ -73,7 +73,7 @@ def _adam(w: Expr, g: Expr, decay: Expr, s: Inputs, h: Inputs, amsgrad: bool) ->
 @rule(hypers={**_HYPERS, "amsgrad": Switch(), **_DECOUPLED}, states=_states)
 def adam(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """Adam, as in torch."""
-    return _adam(w, *_either_decay(w, g, h), s, h, h.amsgrad)
+    return adam_step(w, *_either_decay(w, g, h), s, h, h.amsgrad)
 
 
 @rule(
@@ -82,13 +82,13 @@ def adam(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
 )
 def adamw(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """Adam with decoupled weight decay, as in torch."""
-    return _adam(w, g, h.lr * h.weight_decay, s, h, h.amsgrad)
+    return adam_step(w, g, h.lr * h.weight_decay, s, h, h.amsgrad)
 
 
 @rule(hypers={**_HYPERS, **_DECOUPLED}, states=_AMSGRAD)
 def amsgrad(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     """Adam with the running maximum of its second moment, as torch's amsgrad=True."""
-    return _adam(w, *_either_decay(w, g, h), s, h, True)
+    return adam_step(w, *_either_decay(w, g, h), s, h, True)
 
 
 @rule(

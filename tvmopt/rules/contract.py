@@ -199,10 +199,17 @@ def _hyper(name: str, hyper: Hyper) -> Hyper:
     if hyper.switch not in (None, "nonzero", "given"):
         raise InvalidValueError(f"{name} has switch={hyper.switch!r}, expected 'nonzero' or 'given'")
     label, default = f"the default of {name}", hyper.default
+    if hyper.choices:
+        choices = tuple(str(word).strip().lower() for word in as_names("choices", hyper.choices))
+        (plain := Hyper(default, low=0, high=len(choices) - 1, whole=True, choices=choices)).parse(
+            label, default
+        )
+        return plain
     if isinstance(default, tuple | list) and len(default):
         default = tuple(parse_number(label, part) for part in default)
     elif default is not None and not isinstance(default, bool):
         default = parse_number(label, default)
+        default = int(default) if hyper.whole and default.is_integer() else default
     bounds: dict[str, Any] = {
         side: parse_number(f"{side}= of {name}", bound)
         for side in ("low", "above", "high", "below")

@@ -1,5 +1,6 @@
 """The values and operations of a rule. They only record what is asked, so nothing is folded or retyped."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Recorder(Protocol):
 
 
 recorder: ContextVar[Recorder] = ContextVar("the rule being traced")
+_repeating = ContextVar("whether the step of a repeat() is being traced", default=False)
 
 
 def _operator(function: Callable[..., Expr], mirrored: bool = False) -> Callable[..., Any]:
@@ -59,6 +61,7 @@ class Symbol:
     __sub__, __rsub__ = _both_ways(lambda a, b: call("sub", a, b))
     __mul__, __rmul__ = _both_ways(lambda a, b: call("mul", a, b))
     __pow__, __rpow__ = _both_ways(lambda a, b: call("pow", a, b))
+    __matmul__, __rmatmul__ = _both_ways(lambda a, b: call("matmul", a, b))
     __truediv__, __rtruediv__ = _both_ways(lambda a, b: call("div", a, _divisor(b)))
     __divmod__, __rdivmod__ = _both_ways(lambda a, b: _divmod(a, _divisor(b)))
     __floordiv__, __rfloordiv__ = _both_ways(lambda a, b: divmod(a, b)[0])
@@ -95,6 +98,10 @@ class Symbol:
 
     def __tvm_ffi_object__(self) -> Any:
         return recorder.get().for_tvm(self)
+
+    @property
+    def T(self) -> Expr:
+        return call("transpose", self)
 
     @property
     def ty(self) -> Any:
@@ -246,6 +253,24 @@ def row_mean(x: Expr) -> Expr:
 def matrix_shape() -> tuple[Expr, Expr]:
     """The sizes of the last two axes. It makes the rule one on matrices, where a vector is one column."""
     return Symbol("tensor", key="height"), Symbol("tensor", key="width")
+
+
+def transpose_if_tall(x: Expr) -> Expr:
+    """The transpose if the weight has more rows than columns, and otherwise `x`. It undoes itself."""
+    return call("transpose_if_tall", x)
+
+
+def repeat(count: Expr, step: Callable[[Expr], Expr], x: Expr) -> Expr:
+    """The matrix `x` after `count` times x = step(x). `count` is an integer, or a `whole` hyperparameter."""
+    if isinstance(count, numbers.Integral):
+        return functools.reduce(lambda each, _: symbol(step(each)), range(count), x)
+    if _repeating.get():
+        raise RuleError("a repeat() inside another one must have a Python integer for its count")
+    carried, token = call("carried", x), _repeating.set(True)
+    try:
+        return call("repeat", x, carried, step(carried), count)
+    finally:
+        _repeating.reset(token)
 
 
 def bounded(amount: Expr, limit: Expr) -> Expr:

@@ -410,6 +410,63 @@ class Lion(Optimizer):
         export_float32: bool = False
     ) -> None: ...
 
+class Muon(Optimizer, torch.optim.Muon):
+    """Orthogonalized momentum for matrices, as in torch but iterated in float32.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        weight_decay: a number >= 0
+        momentum: a number >= 0
+        nesterov: True or False
+        ns_coefficients: 3 numbers
+        eps: a number >= 0
+        ns_steps: a whole number >= 0 and < 100
+        adjust_lr_fn: 'original' or 'match_rms_adamw'
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001, weight_decay: _Number = 0.1, momentum: _Number = 0.95,
+        nesterov: bool = True, ns_coefficients: tuple[_Number, _Number, _Number] = (3.4445, -4.775, 2.0315),
+        eps: _Number = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
+    ) -> None: ...
+
+class MuonAdamW(Optimizer):
+    """Muon for matrices, and AdamW for other tensors and where use_muon is False.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        weight_decay: a number >= 0
+        momentum: a number >= 0
+        nesterov: True or False
+        ns_coefficients: 3 numbers
+        eps: a number >= 0
+        ns_steps: a whole number >= 0 and < 100
+        adjust_lr_fn: 'original' or 'match_rms_adamw'
+        betas: 2 numbers >= 0 and < 1
+        use_muon: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.001, weight_decay: _Number = 0.1, momentum: _Number = 0.95,
+        nesterov: bool = True, ns_coefficients: tuple[_Number, _Number, _Number] = (3.4445, -4.775, 2.0315),
+        eps: _Number = 1e-08, ns_steps: int = 5, adjust_lr_fn: str | None = "match_rms_adamw",
+        betas: tuple[_Number, _Number] = (0.9, 0.999), use_muon: bool = True, *,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
+    ) -> None: ...
+
 class MXNetAdaBelief(Optimizer):
     """MXNet's adabelief_update and its mp and multi forms.
 
@@ -655,6 +712,27 @@ class ND4JAMSGrad(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, beta1: _Number = 0.9, beta2: _Number = 0.999,
         epsilon: _Number = 1e-08, *, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
+        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
+        shard_group: _Group = None, export_float32: bool = False
+    ) -> None: ...
+
+class NorMuon(Optimizer):
+    """Muon with each row divided by its running size, as its authors wrote it.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        weight_decay: a number >= 0
+        momentum: a number >= 0
+        beta2: a number >= 0 and < 1
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.02, weight_decay: _Number = 0.0, momentum: _Number = 0.95,
+        beta2: _Number = 0.95, *, foreach: bool | None = None, fused: bool | None = None,
         capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
         state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
         skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,

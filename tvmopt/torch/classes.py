@@ -22,7 +22,7 @@ _SPELLINGS = {
     word.lower(): word
     for word in (
         *("SGD", "AdamW", "AMSGrad", "NAdam", "RAdam", "RMSprop", "AdaBelief", "LAMB"),
-        *("AdEMAMix", "ADOPT", "ASGD", "FTRL", "LARS", "MXNet", "ND4J"),
+        *("AdEMAMix", "ADOPT", "ASGD", "FTRL", "LARS", "NorMuon", "MXNet", "ND4J"),
     )
 }
 _Argument = inspect.Parameter
@@ -131,11 +131,14 @@ def _blank(rule: str, bundle: os.PathLike[str] | None) -> Optimizer:
     return object.__new__(optimizer_class(found, bundle=bundle))
 
 
-def _type_of(name: str, default: Any, optional: bool) -> Any:
+def _type_of(name: str, default: Any, hyper: Hyper | None) -> Any:
     if name in _TYPES or isinstance(default, bool):
         return _TYPES.get(name, bool)
-    kind = GenericAlias(tuple, (_Number,) * len(default)) if isinstance(default, tuple) else _Number
-    return kind | None if optional else kind
+    if hyper and hyper.choices:
+        return str | None
+    number = int if hyper and hyper.whole else _Number
+    kind = GenericAlias(tuple, (number,) * len(default)) if isinstance(default, tuple) else number
+    return kind | None if hyper and hyper.optional else kind
 
 
 def _signature(rule: Signature, twin: type | None) -> inspect.Signature:
@@ -155,7 +158,7 @@ def _signature(rule: Signature, twin: type | None) -> inspect.Signature:
     arguments = [_Argument("self", either), _Argument("params", either, annotation=ParamsT)]
     for key in dict.fromkeys([*positional, *defaults]):
         kind = either if key in positional else _Argument.KEYWORD_ONLY
-        annotation = _type_of(key, defaults[key], key in rule.hypers and rule.hypers[key].optional)
+        annotation = _type_of(key, defaults[key], rule.hypers.get(key))
         arguments.append(_Argument(key, kind, default=defaults[key], annotation=annotation))
     return inspect.Signature(arguments)
 

@@ -25,7 +25,7 @@ from .shards import Sharding, local_part, resharding_error
 from .watched import Entry, contents
 
 # Rules for which torch lists no "step". Only random bits would depend on it.
-_UNCOUNTED = ("sgd",)
+_UNCOUNTED = ("sgd", "muon", "normuon")
 
 
 def awaits_memory(tensor: torch.Tensor) -> bool:

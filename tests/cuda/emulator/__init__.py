@@ -111,6 +111,7 @@ class Emulator:
         monkeypatch.setattr(View, "__init__", placed_view)
         monkeypatch.setattr(streams.Queue, "__init__", noted_queue)
         monkeypatch.setattr(driver, "LIBRARY", str(self.path))
+        monkeypatch.setattr(driver, "BLAS", (str(self.path),))
         monkeypatch.setattr(nvcc, "write_image", self.write_image)
         monkeypatch.setattr(cache, "_loaded", self._kernels)
         monkeypatch.setenv("TVMOPT_CACHE", str(self._folder / "cache"))

@@ -46,7 +46,7 @@ static std::vector<int> contexts;
 static uint64_t used = 256;
 
 extern "C" {
-int64_t waits, launches, last_stream, capturing, capability = 90;
+int64_t waits, launches, products, last_stream, capturing, capability = 90;
 }
 
 static void step(Stream &stream) {
@@ -198,3 +198,5 @@ int cuLaunchKernel(Function *function, unsigned blocks, unsigned, unsigned, unsi
   }});
 }
 }
+
+#include "blas.h"

@@ -4,10 +4,11 @@ import hashlib
 import json
 import math
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...runtime.abi import matrices
 from ...runtime.abi.formats import BLOCK, ITEMSIZE
 from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, GateWord, partial_width
 from ...runtime.abi.options import MOST_THREADS
@@ -17,6 +18,7 @@ from ...runtime.abi.spec import Slot
 from ...runtime.devices.machine import FEATURES
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
+from ..front.statements import Loop, Product
 from ..targets import Target
 
 GLUE = Path(__file__).parent / "glue"
@@ -38,6 +40,7 @@ def glue_flags(target: Target) -> list[str]:
         "SEGMENT": SEGMENT,
         "FLAT_WIDTH": FLAT_WIDTH,
         "BLOCK": BLOCK,
+        **{name: getattr(matrices, name) for name in ("TILE", "SMALL", "ALIGNMENT")},
         "MOST_THREADS": MOST_THREADS,
         "CHECKS_CPU": int(any(needs)),
         "NEEDS": ",".join(map(hex, needs)),
@@ -57,10 +60,10 @@ def array(kind: str, name: str, items: list[str]) -> str:
     return f"static const {kind} {name}[] = {{{', '.join(items) or '0'}}};\n"  # C has no empty array
 
 
-def descriptor(kernel: Kernel, symbol: str) -> str:
-    """Declares the functions of a kernel's passes, and gathers them into `<symbol>_kernel`."""
+def descriptor(kernel: Kernel, symbol: str, phases: int = -1) -> str:
+    """Declares the functions of a kernel's passes among `phases`, and gathers them into `<symbol>_kernel`."""
     layout, text, rows = kernel.layout, "", []
-    for each in layout.passes:
+    for each in (each for each in layout.passes if each.bit & phases):
         kind = "segment" if each.reads else "table"
         text += f"tvmopt_{kind}_fn {symbol}_{each.name};\n"
         rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}, .adds = {int(each.kind == 'total')}}}")
@@ -73,6 +76,12 @@ def descriptor(kernel: Kernel, symbol: str) -> str:
     if kernel.spec.mode == "rows":
         text += f"tvmopt_group_fn {symbol}_group;\n"
         fields["group"] = f"{symbol}_group"
+    if layout.workspace and phases:
+        names = [f"{symbol}_statement{number}" for number in range(len(kernel.program.statements))]
+        text += f"tvmopt_segment_fn {', '.join(names)};\n"
+        text += products(kernel, symbol, [{"function": name} for name in names], "tvmopt_run_products")
+    if layout.workspace:
+        fields["products"] = f"&{symbol}_products"
     return (
         text
         + array("tvmopt_pass", f"{symbol}_passes", rows)
@@ -80,8 +89,48 @@ def descriptor(kernel: Kernel, symbol: str) -> str:
     )
 
 
-def struct(kind: str, name: str, fields: dict[str, object]) -> str:
-    return f"static const {kind} {name} = {{{', '.join(f'.{k} = {v}' for k, v in fields.items())}}};\n"
+def products(kernel: Kernel, symbol: str, code: Sequence[Mapping[str, object]], run: str) -> str:
+    """`<symbol>_products`. `code` has a back end's own fields for each statement."""
+    program, column = kernel.program, kernel.matrix_column
+    bits = {(each.kind, each.stage): each.bit for each in kernel.layout.passes}
+    loops = {id(step.body[0]): step for step in program.steps if isinstance(step, Loop)}
+    rows = []
+    for each, own in zip(program.statements, code, strict=True):
+        row = {"bit": bits["combine", each.stage], "sides": _sides(each.result.sides), **own}
+        row |= {"result": column + each.result.place, "symmetric": int(each.symmetric)}
+        if isinstance(product := each.source, Product):
+            row |= {"left": column + product.left.place, "right": column + product.right.place}
+            row |= {"left_transposed": int(product.left_transposed), "depth": f"TVMOPT_{product.depth}"}
+        if loop := loops.get(id(each)):
+            row |= {"span": len(loop.body), "carried": column + loop.carried.place}
+            row |= {"count": kernel.layout.hyper_column + loop.count}
+        rows.append(_fields(row))
+    fields = {
+        "run": run,
+        "first_bit": bits["reduce", min(node.stage for node in program.held)],
+        "itemsize": ITEMSIZE[kernel.spec.compute_dtype],
+        "column": column,
+        "matrix_count": len(program.places),
+        "statement_count": len(rows),
+        **{part: f"{symbol}_{part}" for part in ("matrices", "statements")},
+    }
+    return (
+        array("tvmopt_sides", f"{symbol}_matrices", [*map(_sides, program.places)])
+        + array("tvmopt_statement", f"{symbol}_statements", rows)
+        + struct("tvmopt_products", f"{symbol}_products", fields)
+    )
+
+
+def _sides(sides: str) -> str:
+    return f"{{TVMOPT_{sides[0]}, TVMOPT_{sides[1]}}}"
+
+
+def _fields(fields: Mapping[str, object]) -> str:
+    return f"{{{', '.join(f'.{name} = {value}' for name, value in fields.items())}}}"
+
+
+def struct(kind: str, name: str, fields: Mapping[str, object]) -> str:
+    return f"static const {kind} {name} = {_fields(fields)};\n"
 
 
 @dataclass(frozen=True)
@@ -111,8 +160,9 @@ def domain(kernel: Kernel, name: str) -> Domain:
             -math.inf, math.inf, ("MAY_BE_NAN", "SKIPS"), "any number; 0, infinity or NaN skips the step"
         )
     optional = hyper.optional and hyper.switch != "given"
-    flags = ("NOT_ZERO",) * nonzero + ("MAY_BE_NAN",) * optional
-    text = Hyper(0.0, low=hyper.low, above=hyper.above, high=hyper.high, below=hyper.below).domain
+    flags = ("NOT_ZERO",) * nonzero + ("MAY_BE_NAN",) * optional + ("WHOLE",) * hyper.whole
+    text = replace(hyper, default=0.0, optional=False).domain
+    text = " or ".join(f"{place} for {word}" for place, word in enumerate(hyper.choices)) or text
     return Domain(*_bounds(hyper), flags, text + ", not 0" * nonzero + ", or NaN for none" * optional)
 
 

@@ -14,10 +14,10 @@ from . import forms, handles, header, sizes
 from .lowering import lower, write_bare_object
 
 _SOURCES = (
-    *("steps.c", "single.c", "cpu.c"),
+    *("steps.c", "products.c", "single.c", "cpu.c"),
     *(f"library/{name}.c" for name in ("state", "tensor", "list", "checkpoint")),
 )
-_PRIVATE_HEADERS = ("steps.h", "single.h", "library/library.h")
+_PRIVATE_HEADERS = ("steps.h", "products.h", "single.h", "library/library.h")
 _SMALL = ("-Os", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-ident")
 
 

@@ -27,9 +27,14 @@ def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str) -> Any:
     floating-point results and whose index narrowing would break arrays past 2^31 elements.
     """
     machine = tvm.target.Target(target.config)
+    parts = functions(kernel, knobs, target)
+    if kernel.layout.workspace:
+        from ..products import blocks  # loads MetaSchedule
+
+        parts |= blocks.functions(kernel, None, target, symbol)
     named = {
         f"{symbol}_{part}": function.with_attr({"global_symbol": f"{symbol}_{part}", "target": machine})
-        for part, function in functions(kernel, knobs, target).items()
+        for part, function in parts.items()
     }
     return generate(tvm.IRModule(named), machine)
 

@@ -11,8 +11,12 @@ from ..targets.toolchain import Toolchain, ffi_includes
 from . import entries, forms
 from .lowering import write_object
 
-_FOR_JOBS = [forms.GLUE / name for name in ("steps.c", "threads.c", "bind.c")]
-_FOR_ENTRIES = [*entries.SOURCES, entries.GLUE / "host.c", forms.GLUE / "threads.c"]
+_FOR_JOBS = [forms.GLUE / name for name in ("steps.c", "products.c", "threads.c", "bind.c")]
+_FOR_ENTRIES = [
+    *entries.SOURCES,
+    entries.GLUE / "host.c",
+    *(forms.GLUE / x for x in ("threads.c", "products.c")),
+]
 
 
 class _Parts:

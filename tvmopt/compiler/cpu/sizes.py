@@ -2,6 +2,7 @@
 
 from ...runtime.abi.formats import BLOCK, ITEMSIZE
 from ...runtime.abi.job import SEGMENT, partial_width
+from ...runtime.abi.matrices import ALIGNMENT, TILE
 from ..front.kernel import Kernel
 from . import forms
 
@@ -30,7 +31,16 @@ def _workspace(kernel: Kernel, partials: bool) -> list[str]:
     # Whatever the width of the lines, each segment but the last is more than half full.
     segments = f"({_COUNT if listed else _ROWS} * {_WIDTH} / {SEGMENT // 2} + 1)"
     sums = [f"{segments} * {8 * partial_width(kernel.layout.sums)}"] if partials else []
-    return [*(["8", f"48 * {_COUNT}"] if listed else []), *sums]
+    return [*(["8", f"48 * {_COUNT}"] if listed else []), *sums, *_matrices(kernel)]
+
+
+def _matrices(kernel: Kernel) -> list[str]:
+    rows, width = (f"({_rounded_up(side, TILE)})" for side in (_ROWS, _WIDTH))
+    blocks = {"R": rows, "C": width}
+    blocks |= {side: f"({rows} {sign} {width} ? {rows} : {width})" for side, sign in ("S<", "L>")}
+    size = TILE * TILE * ITEMSIZE[kernel.spec.compute_dtype]
+    each = [f"{blocks[down]} * {blocks[across]} * {size}" for down, across in kernel.layout.workspace]
+    return [str(ALIGNMENT), *each] if each else []
 
 
 def macros(kernel: Kernel, name: str) -> str:

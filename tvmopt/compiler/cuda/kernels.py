@@ -1,7 +1,7 @@
 """The GPU functions of a kernel, which `glue/launch.c` launches. Warps work alone and share no memory.
 
 Each takes the job table and the number of jobs. A sweep also takes `firsts`, which holds the number of each
-job's first unit of work and then their total, and the number of warps in the grid.
+job's first unit of work and then their end, and the number of warps in the grid.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,6 +24,7 @@ from ..stages.sums import Reader, partial_sums
 from ..stages.update import update_block, updating
 from .code import WARP, ThreadCode
 from .pieces import Piece, Share, sweep
+from .products import statement_functions
 
 _MOST_LANES = BLOCK // WARP
 _WHOLE_LINE = 1 << 62
@@ -47,7 +48,7 @@ def functions(kernel: Kernel, knobs: Knobs) -> dict[str, Any]:
         code = ThreadCode(knobs.threads)
         getattr(_Writer(kernel, knobs, code, each, *code.parameters("table", "count")), each.kind)()
         made[each.name] = code.function()
-    return made
+    return made | statement_functions(kernel, knobs.threads)
 
 
 def tile(kernel: Kernel, knobs: Knobs) -> int:
@@ -139,7 +140,7 @@ class _Writer:
         code = self.code
         address, warps = code.parameters("firsts", "warps")
         firsts = code.memory(address, "int64")
-        with code.strided(code.warp, firsts.load(self.count), warps) as unit:
+        with code.strided(firsts.load(0) + code.warp, firsts.load(self.count), warps) as unit:
             # Bisects for the last job that starts no later, which is never an empty one.
             found = Cell(code.value(0, "int64"))
             with code.follow(self.count - 2) as spare:

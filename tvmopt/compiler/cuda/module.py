@@ -1,5 +1,6 @@
 """Links the GPU image and the C glue into one TVM runtime module."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,15 +15,16 @@ from ..targets.toolchain import Toolchain, ffi_includes
 from . import nvcc
 from .kernels import launches, tile
 from .lowering import device_source, grouping_source
+from .products import statement_names
 
 GLUE = Path(__file__).parent / "glue"
 IMAGE = "kernels.fatbin"
-_FOR_JOBS = [GLUE / "launch.c", forms.GLUE / "bind.c"]
+_FOR_JOBS = [GLUE / "launch.c", GLUE / "blas.c", forms.GLUE / "bind.c"]
 SHARED_SOURCES = [*_FOR_JOBS, GLUE / "device.c", *public.SOURCES]
 HEADERS = [
     GLUE / "launch.h",
     GLUE / "arguments.h",
-    *(forms.GLUE / x for x in ("entries.h", "steps.h", "public.h")),
+    *(forms.GLUE / x for x in ("entries.h", "steps.h", "products.h", "public.h")),
     *public.HEADERS,
 ]
 ENTRY_FLAGS = ["-fno-strict-aliasing"]  # TVM's C reads a number's bits through a pointer
@@ -37,7 +39,11 @@ __asm__(".pushsection .rodata\n.balign 64\n.globl tvmopt_image\n.hidden tvmopt_i
 
 def constants(target: Target) -> list[str]:
     shared = [flag for flag in forms.glue_flags(target) if flag.startswith("-D")]
-    return [*shared, f'-DTVMOPT_DRIVER="{driver.LIBRARY}"']
+    return [
+        *shared,
+        f'-DTVMOPT_DRIVER="{driver.LIBRARY}"',
+        f"-DTVMOPT_BLAS={','.join(map(json.dumps, driver.BLAS))}",
+    ]
 
 
 def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: bool = True) -> dict[str, str]:
@@ -48,7 +54,15 @@ def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: boo
     for kernel, knobs in kernels:
         name = kernel.spec.name
         passes = [f'{{{each.bit}, TVMOPT_{grid}, "{name}_{each.name}"}}' for each, grid in launches(kernel)]
-        fields = {"words": kernel.layout.words, "tile": tile(kernel, knobs), "threads": knobs.threads}
+        fields: dict[str, object] = {
+            "words": kernel.layout.words,
+            "tile": tile(kernel, knobs),
+            "threads": knobs.threads,
+        }
+        if kernel.layout.workspace:
+            code = [{"name": f'"{name}_{part}"'} if part else {} for part in statement_names(kernel)]
+            entries += forms.products(kernel, f"{name}_public", code, "NULL")
+            fields["products"] = f"&{name}_public_products"
         entries += forms.array("tvmopt_gpu_pass", f"{name}_passes", passes)
         entries += forms.struct(
             "tvmopt_gpu_kernel",

@@ -24,7 +24,8 @@ class Axes(Flag):
 
 CONDITIONS = ops.CONDITIONS
 # What each reduction's result varies along, and the passes that it adds. A row is summed while in cache.
-_REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0)}
+# "hold" writes its argument to the workspace for matrix products: see matrices.py.
+REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0), "hold": (Axes.ELEMENT, 1)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Graph:
             return args[0].args[0]
         if op == "pow" and args[1].op == "constant" and (power := self._cheap_power(args[0], args[1].key)):
             return power
-        axes, passes = _REDUCTIONS.get(op, (reduce(Axes.__or__, (arg.axes for arg in args)), 0))
+        axes, passes = REDUCTIONS.get(op, (reduce(Axes.__or__, (arg.axes for arg in args)), 0))
         stage = passes + max(arg.stage for arg in args)
         return self._nodes.setdefault((op, args, ""), Node(op, args, axes, stage))
 
@@ -136,8 +137,7 @@ class Trace:
 
     def places(self, stage: int) -> range:
         """Where one stage's sums stand among all."""
-        stages = [node.stage for node in self.sums]
-        return range(stages.index(stage), stages.index(stage) + stages.count(stage))
+        return range(*(sum(node.stage < end for node in self.sums) for end in (stage, stage + 1)))
 
     @cached_property
     def means(self) -> list[Node]:

@@ -9,6 +9,7 @@ from ...runtime.abi.job import Clock
 from ...runtime.abi.passes import passes_for
 from ...runtime.abi.spec import HIDDEN, Layout, Spec, StoredState
 from .graph import Trace
+from .statements import Program, program
 from .tracing import trace
 
 
@@ -18,6 +19,7 @@ class Kernel:
     trace: Trace
     states: dict[str, State]
     layout: Layout
+    program: Program
 
     @property
     def spec(self) -> Spec:
@@ -27,6 +29,8 @@ class Kernel:
     def narrow(self) -> bool:
         """Whether all that it reads is bfloat16 or a window onto it."""
         formats = {self.spec.dtype, self.spec.grad_dtype, *(state.format for state in self.layout.states)}
+        if self.layout.workspace:
+            return False
         return formats <= {"bfloat16", MINIFLOAT.name} and self.spec.weights not in HIDDEN
 
     @property
@@ -52,6 +56,11 @@ class Kernel:
     def coefficient_column(self) -> int:
         return self.past_column + self.clock_size
 
+    @property
+    def matrix_column(self) -> int:
+        """Where a job keeps the addresses of the workspace's matrices."""
+        return self.layout.words - len(self.layout.workspace)
+
 
 def _unwidened(state: State) -> State:
     return replace(state, min_bits=8) if isinstance(state, Widened) else state
@@ -76,16 +85,17 @@ def _laid_out(rule: Rule, spec: Spec, traced: Trace, arrays: dict[str, State]) -
     scalars = tuple(
         (name, float(state.initial)) for name, state in declared.items() if isinstance(state, Scalar)
     )
-    matrices = not traced.operations.isdisjoint(("height", "width"))
+    matrices = not traced.operations.isdisjoint(("height", "width", "hold"))
     by_row = matrices or bool(traced.means) or any(state.per_row for state in stored)
-    passes = passes_for(max((node.stage for node in traced.sums), default=0))
+    products = program(traced)
+    passes = passes_for(max((node.stage for node in (*traced.sums, *products.held)), default=0))
     takes_rows = rule.rows and not matrices
     layout = Layout(spec, stored, scalars, len(traced.sums), by_row, 0, passes, matrices, takes_rows)
     if spec.mode == "rows":
         layout.check_takes_rows()
-    unsized = Kernel(rule, traced, arrays, layout)
-    words = unsized.coefficient_column + len(traced.coefficients)
-    return replace(unsized, layout=replace(unsized.layout, words=words))
+    unsized = Kernel(rule, traced, arrays, layout, products)
+    words = unsized.coefficient_column + len(traced.coefficients) + len(products.places)
+    return replace(unsized, layout=replace(unsized.layout, words=words, workspace=products.places))
 
 
 def _format(state: State, spec: Spec) -> str:

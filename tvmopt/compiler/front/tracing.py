@@ -12,6 +12,8 @@ from ...rules.ops import Symbol
 from ...rules.registry import located
 from ...runtime.errors import RuleError, unknown
 from .graph import CONDITIONS, Axes, Graph, Node, Trace, resolve
+from .matrices import OPERATIONS, Holding
+from .statements import program
 
 if TYPE_CHECKING:
     from .te_calls import Translation
@@ -48,6 +50,7 @@ class _Recording(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.graph, self._operations = Graph(), 0
+        self._holding = Holding(self.graph)
         self._nodes: dict[Symbol, Node] = {}
         self._translation: Translation | None = None
 
@@ -103,7 +106,7 @@ class _Recording(ExitStack):
         for place, arg in enumerate(symbol.args):
             tested = symbol.op in ("and", "or", "not") or (symbol.op, place) == ("select", 0)
             args.append((self._condition if tested else self._number)((yield arg)))
-        return self.graph.apply(symbol.op, *args)
+        return (self._holding if symbol.op in OPERATIONS else self.graph).apply(symbol.op, *args)
 
 
 def trace(rule: Rule, switches: Set[str]) -> Trace:
@@ -112,6 +115,8 @@ def trace(rule: Rule, switches: Set[str]) -> Trace:
         with _Recording() as recording:
             found = _run(rule, switches, declared, recording)
         _check_axes(found, declared)
+        _check_counts(found, rule)
+        program(found)
     except Exception as error:
         filename = getattr(getattr(rule.function, "__code__", None), "co_filename", "")
         raise RuleError(f"rule {rule.name}: {located(error, filename)}{_cause(error)}") from error
@@ -203,6 +208,13 @@ def _applied(graph: Graph, weight: Node, amount: Node) -> tuple[Node, Node]:
     over = graph.apply("lt", limit, graph.apply("abs", free))
     held = graph.apply("min", graph.apply("max", free, graph.apply("mul", limit, graph.constant(-1))), limit)
     return graph.apply("select", over, graph.apply("sub", weight, held), amount), held
+
+
+def _check_counts(found: Trace, rule: Rule) -> None:
+    whole = {rule.signature.columns[name] for name, hyper in rule.signature.hypers.items() if hyper.whole}
+    for count in (node.args[-1] for node in found.nodes if node.op == "repeat"):
+        if count.op != "hyper" or count.key not in whole:
+            raise RuleError("the count of repeat() must be a Python integer or a Hyper(..., whole=True)")
 
 
 def _check_axes(found: Trace, declared: States) -> None:

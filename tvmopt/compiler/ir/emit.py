@@ -265,12 +265,16 @@ class Code:
         return self.bind(call, dtype, lanes)
 
     def memory(self, address: Value, dtype: str) -> Array:
-        pointer = tirx.Var("p", PointerType(PrimType(dtype), "global"))
-        self.add(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address.expr)))
         shape = (tirx.IntImm("int64", _UNBOUNDED),)
         buffer = tirx.decl_buffer(shape, dtype, "memory", data_alignment=np.dtype(dtype).itemsize)
-        self.add(tirx.DeclBuffer(buffer, data=pointer))
+        self.declare(buffer, address)
         return Array(self, buffer, dtype)
+
+    def declare(self, buffer: Any, address: Value) -> None:
+        """Place one of TVM's buffers at an address."""
+        pointer = tirx.Var("p", PointerType(PrimType(str(buffer.dtype)), "global"))
+        self.add(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, address.expr)))
+        self.add(tirx.DeclBuffer(buffer, data=pointer))
 
     def local(self, dtype: str, size: int) -> Array:
         buffer = tirx.decl_buffer((size,), dtype, "local", scope="local")

@@ -9,7 +9,7 @@ from ..formats import storage
 from ..formats.minifloat import Coding, Minifloat
 from ..formats.noise import next_key
 from ..front.graph import Node
-from ..ir.emit import Value
+from ..ir.emit import Array, Value
 from ..ir.evaluate import Evaluation
 from .coefficients import Job
 from .lines import Line, Lines, Place
@@ -25,6 +25,11 @@ class Element:
         self.blocked = {s.name: Minifloat(s.nonnegative) for s in self.states.values() if s.form.blocked}
         self.per_row = [name for name, state in self.states.items() if state.per_row]
         self._columns = self.lines.columns
+        program, first = job.kernel.program, job.kernel.matrix_column
+        self._held, self._results = (
+            {node: job.array(first + matrix.place, self.spec.compute_dtype) for node, matrix in each.items()}
+            for each in (program.held, program.results)
+        )
         self._coefficients = {node: job.coefficient(node) for node in self.trace.coefficients}
         # When all inputs are narrow, no NaN has low bits, and rounding to bfloat16 needs no guard.
         self._tidy = job.kernel.narrow and self.code.lowering.tidy_nans
@@ -42,9 +47,15 @@ class Element:
                     return self._load_state(self.states[name], place)
                 case "row_mean", _:
                     return place.line.row_values[node]
+            if node in self._results:
+                return self._results[node].load(place.line.start + place.offset, place.lanes)
             return self._coefficients.get(node)
 
         return Evaluation(self.code, self.spec.compute_dtype, given)
+
+    def held(self, stage: int) -> dict[Node, Array]:
+        """The values that this stage's pass writes for matrix products, and where."""
+        return {node.args[0]: array for node, array in self._held.items() if node.stage == stage}
 
     def update(self, place: Place) -> dict[str, Value]:
         """Update all but the 8-bit states. Their new values are returned, to wait for their block's scale."""

@@ -49,8 +49,18 @@ class Reader:
         self.sweep(line, body)
 
 
-def _terms(element: Element, reductions: Sequence[Node]) -> Callable[[Place], Iterable[Value]]:
-    return lambda place: map(element.evaluation(place), [node.args[0] for node in reductions])
+def _terms(
+    element: Element, reductions: Sequence[Node], stage: int = 0
+) -> Callable[[Place], Iterable[Value]]:
+    """It also writes what the products of `stage` need."""
+
+    def terms(place: Place) -> Iterable[Value]:
+        evaluate = element.evaluation(place)
+        for node, array in element.held(stage).items():
+            array.store(place.line.start + place.offset, evaluate(node).spread(place.lanes))
+        return map(evaluate, [node.args[0] for node in reductions])
+
+    return terms
 
 
 def _norm_terms(place: Place) -> Iterable[Value]:
@@ -86,10 +96,12 @@ def partial_sums(
     places = range(2) if measuring else element.trace.places(sweep.stage)
     nodes = [] if measuring else element.trace.sums[places.start : places.stop]
     # Squares of float32 values can't overflow float64, so there the one sum shows NaN and infinity too.
-    sums = reader.sums(code, len(nodes) or (2 if element.spec.compute_dtype == "float64" else 1))
+    sums = reader.sums(
+        code, (2 if element.spec.compute_dtype == "float64" else 1) if measuring else len(nodes)
+    )
     with segment as number:
         line = element.lines.merged(number)
-        read_row(element, reader, line, [node.args[0] for node in nodes])
-        reader.add(sums, line, _norm_terms if measuring else _terms(element, nodes))
+        read_row(element, reader, line, [*(node.args[0] for node in nodes), *element.held(sweep.stage)])
+        reader.add(sums, line, _norm_terms if measuring else _terms(element, nodes, sweep.stage))
     totals = [total.result() for total in sums]
     return dict(zip(places, [totals[0], totals[-1] * 0.0] if measuring else totals, strict=True))

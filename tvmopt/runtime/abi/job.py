@@ -26,6 +26,7 @@ class Column:
     SEQUENTIAL = 13  # whether each position is an update of its own
     PACKED = 14  # whether WEIGHT holds just the listed rows, line after line
     HEIGHT = ROWS  # a rule on matrices lists none, and has the lines of one matrix here, or 0 for all lines
+    WORKSPACE, WORKSPACE_BYTES = HEADS, NEXT  # for its products, which a table's jobs take turns in
     # Written by the pass "prepare":
     ACTIVE = 15
     KEY = 16

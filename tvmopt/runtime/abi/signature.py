@@ -20,9 +20,11 @@ class Hyper:
     `low` and `high` are inclusive bounds; `above` and `below` are exclusive. An `optional` one may be None,
     which the rule sees as NaN. With `switch`, its being "nonzero" or "given" selects another kernel, and the
     rule sees None for one that is not given. With `skips`, a zero, infinite or NaN value skips the step.
+    A `whole` one is an integer. One with `choices` takes one of those names, and the rule sees its place
+    among them; None stands for the first.
     """
 
-    default: float | bool | tuple[float, ...] | None
+    default: float | bool | str | tuple[float, ...] | None
     _: KW_ONLY
     low: float | None = None
     above: float | None = None
@@ -31,6 +33,8 @@ class Hyper:
     optional: bool = False
     switch: Literal["nonzero", "given"] | None = None
     skips: bool = False
+    whole: bool = False
+    choices: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -40,15 +44,30 @@ class Hyper:
     def domain(self) -> str:
         if isinstance(self.default, bool):
             return "True or False"
+        if self.choices:
+            return " or ".join(map(repr, self.choices))
         bounds = {">=": self.low, ">": self.above, "<=": self.high, "<": self.below}
         limits = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
-        kind = f"{self.size} numbers" if isinstance(self.default, tuple) else "a number"
+        kind = (
+            f"{self.size} numbers" if isinstance(self.default, tuple) else f"a {'whole ' * self.whole}number"
+        )
         return f"{kind} {limits}".strip() + (" or None" if self.optional else "")
 
     def parse(self, name: str, value: Any) -> list[float]:
         """The numbers that the kernel gets for `value`."""
         if isinstance(self.default, bool):
             return [float(parse_flag(name, value))]
+        if self.choices:
+            word = (
+                self.choices[0]
+                if value is None
+                else value.strip().lower()
+                if isinstance(value, str)
+                else None
+            )
+            if word not in self.choices:
+                raise InvalidValueError(f"{name} is {value!r}, expected {self.domain}")
+            return [float(self.choices.index(word))]
         if value is None and self.optional:
             return [math.nan] * self.size
         if not isinstance(self.default, tuple):
@@ -71,6 +90,7 @@ class Hyper:
             or (self.above is not None and number <= self.above)
             or (self.high is not None and number > self.high)
             or (self.below is not None and number >= self.below)
+            or (self.whole and number % 1)
         ):
             raise InvalidValueError(f"{name} is {whole!r}, expected {self.domain}")
         return number

@@ -141,11 +141,19 @@ class Layout:
     passes: tuple[Pass, ...]
     matrices: bool = False  # whether its rows are those of matrices in the last two axes, stacked
     takes_rows: bool = True  # as gradients
+    workspace: tuple[str, ...] = ()  # the sides of the matrices that its products need: see matrices.py
 
     def check_takes_rows(self) -> None:
         if not self.takes_rows:
             raise InvalidValueError(
                 f"{self.spec.rule} has no meaning for row gradients, since it must see every row at each step"
+            )
+
+    def check_shape(self, shape: tuple[int, ...], label: str) -> None:
+        if self.workspace and len(shape) != 2:
+            raise InvalidValueError(
+                f"{self.spec.rule} multiplies matrices, but {label} has shape {shape}; "
+                "muon_adamw gives such tensors to AdamW"
             )
 
     def row_axes(self, rank: int) -> int:
@@ -180,6 +188,7 @@ class Layout:
             "spec": Spec(**tupled(data["spec"])),
             "states": tuple(StoredState(**state) for state in data["states"]),
             "scalars": tuple((name, initial) for name, initial in data["scalars"]),
+            "workspace": tuple(data.get("workspace", ())),
             "passes": tuple(Pass(**each) for each in data["passes"]),
         }
         return cls(**{**data, **nested})

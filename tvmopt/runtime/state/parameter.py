@@ -103,6 +103,7 @@ class Parameter:
         self._last_asked: object = None
 
         self.first_layout = layout = self.layout(present)
+        layout.check_shape(self.shape, self.label)
         if self.sequential and layout.sums:
             raise InvalidValueError(
                 f"duplicates='sequential' has no meaning for {layout.spec.rule}, which sums over a tensor"
@@ -160,6 +161,7 @@ class Parameter:
         key = (present, grad_dtype, mode)
         if key != self._last_asked:
             kernel = self.source.kernel(self._spec(*key), self.device_id)
+            kernel.layout.check_shape(self.shape, self.label)
             changed = [
                 state
                 for state in kernel.layout.states

@@ -15,6 +15,7 @@ from ..devices import device_for
 from ..devices.base import LoadedKernel
 from .table import Job, job_table
 from .tasks import Task
+from .workspace import Need
 
 if TYPE_CHECKING:
     from ..devices.cuda.launcher import GpuLauncher, Outcome
@@ -32,6 +33,9 @@ class Batch:
         self._buffers = [task.parameter.memory for task in tasks]
         table, self._partials = job_table(device, self.layout, map(_job, tasks), len(tasks))
         self._launcher_for = functools.partial(device.launcher, kernel)
+        self.need = (
+            Need(self.layout, [task.parameter.shape for task in tasks]) if self.layout.workspace else None
+        )
         self._use(table)
 
     def _use(self, table: np.ndarray) -> None:

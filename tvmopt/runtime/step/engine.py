@@ -21,6 +21,7 @@ from . import settings
 from .batches import Batch
 from .plan import Plan
 from .tasks import Task, checked
+from .workspace import Workspaces
 
 if TYPE_CHECKING:
     from ..devices.cuda.launcher import Outcome
@@ -60,6 +61,7 @@ class Engine:
         self._indices = list(range(len(parameters)))
         self._plans: list[Plan] = []
         self._gates: dict[DeviceId, Buffer] = {}
+        self._workspaces = Workspaces()
         self._measured: DeviceId | None = None
         self._values: np.ndarray | None = None
         self._present: dict[str, list[bool]] = {}
@@ -111,6 +113,7 @@ class Engine:
         outcome: "bool | Outcome",
     ) -> "bool | Outcome":
         """Kernels run even if `outcome` is known to be False, since they work out the norm."""
+        lent = self._workspaces.lend(batches, threads) if plan.multiplies else ()
         in_doubt = bool(outcome and batches and (self._on_gpu or (gate and gate.skip_nonfinite)))
         if outcome and not in_doubt:
             plan.tell_autograd(objects)  # before the kernels push the tensors' records out of the cache
@@ -121,6 +124,8 @@ class Engine:
                 # The CPU sorts first, and knows without waiting.
                 outcome = min(batches, key=lambda batch: batch.device_id).outcome()
         finally:
+            for pool, buffer in lent:
+                pool.take_back(buffer)
             if in_doubt and outcome is not False:
                 plan.tell_autograd(objects)
         return outcome

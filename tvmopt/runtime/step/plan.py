@@ -66,6 +66,7 @@ class Plan:
         }
         resting = earlier._resting_tasks(self, tasks, objects, parameters) if earlier else []
         steady = sorted((x for x in (*tasks, *resting) if x.index not in self.loose), key=lambda x: x.index)
+        self.multiplies = any(task.kernel.layout.workspace for task in (*tasks, *resting))
         self._spans = merged_spans(view for task in (*tasks, *resting) for view in task.written)
         self._may_rest = [] if self._results else [task.index for task in steady]
         self._patterns = [] if self._results else list(_patterns(steady))

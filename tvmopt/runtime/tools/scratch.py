@@ -51,7 +51,13 @@ def unusual_values(rule: Signature) -> dict[str, Any]:
     return values
 
 
-def _unusual(hyper: Hyper, default: float | None, fraction: float) -> float:
+def _unusual(hyper: Hyper, default: Any, fraction: float) -> Any:
+    if hyper.choices:
+        return hyper.choices[int(hyper.parse("the default", default)[0]) - 1]
+    if hyper.whole:
+        return (
+            default - 1 if default and default > max(1, hyper.low or 0, (hyper.above or 0) + 1) else default
+        )
     if isinstance(default, bool):
         return not default
     # A user's rule may declare no domain, so stay among the values of the default's kind.

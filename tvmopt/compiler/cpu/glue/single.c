@@ -22,6 +22,7 @@ int tvmopt_in_domain(const tvmopt_domain *domain, double value) {
   if (value != value) return domain->flags & TVMOPT_MAY_BE_NAN;
   if (domain->flags & TVMOPT_NOT_ZERO && value == 0) return 0;
   if (domain->flags & TVMOPT_ZERO_OR_ONE && value != 0 && value != 1) return 0;
+  if (domain->flags & TVMOPT_WHOLE && -0x1p31 < value && value < 0x1p31 && value != (int32_t)value) return 0;
   return domain->low <= value && value <= domain->high;
 }
 
@@ -47,8 +48,16 @@ int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_
   return 8 * rounded_up(lines, tvmopt_lines_per_segment(width)) * form->kernel->partial_width;
 }
 
-int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
+int64_t tvmopt_own_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   return 8 * grouping_words(form, count) + (form->kernel->sums ? tvmopt_partial_bytes(form, shape, count) : 0);
+}
+
+int64_t tvmopt_matrix_bytes(const tvmopt_form *form, tvmopt_shape shape) {
+  return form->kernel->products ? tvmopt_place(form->kernel->products, shape.rows, shape.width, NULL, 0) : 0;
+}
+
+int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
+  return tvmopt_own_workspace(form, shape, count) + tvmopt_matrix_bytes(form, shape);
 }
 
 void tvmopt_own_arrays(const tvmopt_form *form, const tvmopt_call *call, tvmopt_range spans[TVMOPT_OWN_ARRAYS]) {
@@ -132,6 +141,7 @@ void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t 
     job[TVMOPT_NEXT] = job[TVMOPT_HEADS] + 8 * call->count;
     job[TVMOPT_SEQUENTIAL] = is_sequential(form, options);
   }
+  if (form->kernel->products) job[TVMOPT_WORKSPACE] = call->matrices, job[TVMOPT_WORKSPACE_BYTES] = call->matrix_bytes;
   job[TVMOPT_COUNT] = lines * call->shape.width;
   job[TVMOPT_WIDTH] = line_width(form, call->shape);
   job[TVMOPT_END] = rounded_up(job[TVMOPT_COUNT], job[TVMOPT_WIDTH]);
@@ -160,6 +170,7 @@ int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
     call->culprit = -1 - lines;
     return TVMOPT_BAD_ROW;
   }
+  call->matrices = TVMOPT_ADDRESS(call->options.workspace) + tvmopt_own_workspace(form, call->shape, call->count);
   tvmopt_write_job(form, call, lines, call->job);
   tvmopt_team team = tvmopt_team_for(form, &call->options);
   tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, call->job, 1, NULL);

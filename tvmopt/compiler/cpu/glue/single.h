@@ -5,7 +5,7 @@
 
 enum { TVMOPT_MODE_DENSE, TVMOPT_MODE_OUT, TVMOPT_MODE_ROWS };
 enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK };
-enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4, TVMOPT_SKIPS = 8 };
+enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4, TVMOPT_SKIPS = 8, TVMOPT_WHOLE = 16 };
 
 typedef struct {
   double low, high; /* inclusive */
@@ -46,6 +46,7 @@ typedef struct {
   double *clock;
   const double *hyper;
   tvmopt_options options;
+  int64_t matrices, matrix_bytes; /* the memory for products, which the tensors of a list take turns in */
   int64_t *job;    /* room for the kernel's words */
   int64_t culprit; /* set to the place of a refused hyperparameter or index */
 } tvmopt_call;
@@ -73,6 +74,8 @@ int tvmopt_cpu_fits(void);
 int tvmopt_shape_fits(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int tvmopt_in_domain(const tvmopt_domain *domain, double value);
 int64_t tvmopt_items(const tvmopt_slot *slot, tvmopt_shape shape);
+int64_t tvmopt_own_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
+int64_t tvmopt_matrix_bytes(const tvmopt_form *form, tvmopt_shape shape);
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int tvmopt_options_fit(const tvmopt_form *form, const tvmopt_options *options);

@@ -70,6 +70,12 @@ static void sweep(const tvmopt_kernel *kernel, tvmopt_segment_fn *function, int6
 void tvmopt_run_on(const tvmopt_team *team, const tvmopt_kernel *kernel, int64_t phases, int64_t *table,
                    int64_t count, double *gate) {
   for (const tvmopt_pass *each = kernel->passes; each < kernel->passes + kernel->pass_count; each++) {
+    if (kernel->products && each->bit == kernel->products->first_bit) {
+      tvmopt_kernel rest = *kernel;
+      rest.passes = each, rest.pass_count -= each - kernel->passes;
+      kernel->products->run(team, &rest, phases, table, count);
+      return;
+    }
     if (!(phases & each->bit)) continue;
     if (each->segment) sweep(kernel, each->segment, table, count, team);
     else each->table(TVMOPT_ADDRESS(table), count, TVMOPT_ADDRESS(gate));

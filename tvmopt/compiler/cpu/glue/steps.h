@@ -38,6 +38,7 @@ typedef struct {
   const tvmopt_pass *passes;
   int pass_count;
   tvmopt_group_fn *group;
+  const struct tvmopt_products *products; /* or NULL */
 } tvmopt_kernel;
 
 typedef struct {
@@ -52,4 +53,6 @@ void tvmopt_run_on(const tvmopt_team *team, const tvmopt_kernel *kernel, int64_t
 
 /* threads.c, in modules. The second starts threads of its own, at most TVMOPT_MOST_THREADS. */
 tvmopt_parallel_fn tvmopt_parallel, tvmopt_spawning;
+
+#include "products.h"
 #endif

@@ -56,7 +56,8 @@ static void open_driver(void) {
 static int checked(const tvmopt_session *session, int status, const char *action) {
   const char *text = NULL;
   if (!status) return 0;
-  driver.error_string(status, &text);
+  if (status == TVMOPT_NO_BLAS) text = "cuBLAS 12 or 13 is missing, or has failed";
+  else driver.error_string(status, &text);
   return tvmopt_fail(session, "RuntimeError", "%s failed: %s (CUDA error %d)", action, text ? text : "unknown error",
                      status);
 }

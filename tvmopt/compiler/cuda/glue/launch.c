@@ -29,6 +29,7 @@ static int (*launch_kernel)(void *, unsigned, unsigned, unsigned, unsigned, unsi
 typedef struct {
   void *module;
   int64_t full; /* threads */
+  int device;
 } gpu;
 
 static void open_driver(void) {
@@ -54,6 +55,7 @@ static int current_gpu(const gpu **found) {
   if (gpus[device].module) return 0;
   TRY(get_attribute(&multiprocessors, MULTIPROCESSORS, device));
   TRY(get_attribute(&threads, THREADS_PER_MULTIPROCESSOR, device));
+  gpus[device].device = device;
   gpus[device].full = (int64_t)multiprocessors * threads;
   return load_module(&gpus[device].module, tvmopt_image);
 }
@@ -80,6 +82,7 @@ typedef struct {
   const tvmopt_gpu_kernel *kernel;
   tvmopt_record *record;
   int64_t count, waves;
+  int64_t first, jobs, *job; /* the part of the table that is being run; `job` is the one, if they go one by one */
   tvmopt_patch patch;
 } call;
 
@@ -118,27 +121,67 @@ static int send_table(call *c, const int64_t *table) {
 
 /* The driver reads as many arguments as the function takes. */
 static int on_threads(call *c, const char *name, int64_t threads, int64_t third, int64_t fourth) {
-  void *args[] = {&c->record->mirror, &c->count, &third, &fourth, &c->record->form};
+  int64_t table = c->record->mirror + 8 * c->first * c->kernel->words;
+  void *args[] = {&table, &c->jobs, &third, &fourth, &c->record->form};
   return launch(c->on, name, covering(threads, c->kernel->threads), c->kernel->threads, c->record->stream, args);
 }
 
 static int sweep(call *c, const char *name, int64_t firsts) {
-  int64_t size = c->kernel->threads, blocks = covering(c->record->sent[firsts + c->count] * WARP, size);
+  const int64_t *units = c->record->sent + firsts + c->first;
+  int64_t size = c->kernel->threads, blocks = covering((units[c->jobs] - units[0]) * WARP, size);
   int64_t limit = c->waves ? covering(c->waves * c->on->full, size) : MOST_BLOCKS;
   int64_t threads = (blocks < limit ? blocks : limit) * size;
-  return on_threads(c, name, threads, c->record->mirror + 8 * firsts, threads / WARP);
+  return on_threads(c, name, threads, c->record->mirror + 8 * (firsts + c->first), threads / WARP);
 }
 
-int tvmopt_launch(const tvmopt_gpu_kernel *kernel, int64_t phases, const int64_t *table, int64_t count,
-                  int64_t gate, tvmopt_record *record, int64_t waves) {
-  call c = {.kernel = kernel, .record = record, .count = count, .waves = waves, .patch.address = record->mirror};
-  TRY(current_gpu(&c.on));
-  TRY(send_table(&c, table));
-  for (const tvmopt_gpu_pass *each = kernel->passes; each < kernel->passes + kernel->pass_count; each++) {
-    int64_t threads = each->grid == TVMOPT_ONE_WARP ? WARP : each->grid == TVMOPT_JOB_WARPS ? count * WARP : count;
+static int run_pass(call *c, const tvmopt_gpu_pass *each, int64_t gate) {
+  int64_t threads = each->grid == TVMOPT_ONE_WARP ? WARP : each->grid == TVMOPT_JOB_WARPS ? c->jobs * WARP : c->jobs;
+  if (each->grid < TVMOPT_SEGMENTS) return on_threads(c, each->name, threads, gate, c->record->column);
+  return sweep(c, each->name, each->grid == TVMOPT_TILES ? first_tiles(c) : first_segments(c));
+}
+
+/* They move whenever a loop turns. */
+static int send_matrices(call *c) {
+  for (int64_t i = c->kernel->products->column; i < c->kernel->words; i++)
+    TRY(send_word(c, c->first * c->kernel->words + i, c->job[i]));
+  return flush(c);
+}
+
+static int run_statement(const tvmopt_statement *each, void *data) {
+  call *c = data;
+  int64_t elements = tvmopt_job_side(each->sides.down, c->job) * tvmopt_job_side(each->sides.across, c->job);
+  TRY(send_matrices(c));
+  if (each->left) TRY(tvmopt_multiply(c->on->device, c->record->stream, each, c->job, c->kernel->products->itemsize));
+  return each->name ? on_threads(c, each->name, elements, 0, 0) : 0;
+}
+
+/* The passes from `each` on share a workspace, so one job runs through them all before the next. */
+static int run_job(call *c, const tvmopt_gpu_pass *each, const tvmopt_gpu_pass *end, int64_t phases) {
+  const tvmopt_products *products = c->kernel->products;
+  if (phases & products->first_bit)
+    tvmopt_place(products, tvmopt_job_side(TVMOPT_R, c->job), c->job[TVMOPT_WIDTH], c->job, c->job[TVMOPT_WORKSPACE]);
+  for (; each < end; each++) {
     if (!(phases & each->bit)) continue;
-    if (each->grid < TVMOPT_SEGMENTS) TRY(on_threads(&c, each->name, threads, gate, record->column));
-    else TRY(sweep(&c, each->name, each->grid == TVMOPT_TILES ? first_tiles(&c) : first_segments(&c)));
+    TRY(send_matrices(c));
+    TRY(run_pass(c, each, 0));
+    if (each + 1 == end || each[1].bit != each->bit) TRY(tvmopt_walk(products, each->bit, c->job, run_statement, c));
+  }
+  return 0;
+}
+
+int tvmopt_launch(const tvmopt_gpu_kernel *kernel, int64_t phases, int64_t *table, int64_t count, int64_t gate,
+                  tvmopt_record *record, int64_t waves) {
+  call c = {.kernel = kernel, .record = record, .count = count, .waves = waves, .jobs = count};
+  const tvmopt_gpu_pass *each = kernel->passes, *end = each + kernel->pass_count;
+  c.patch.address = record->mirror;
+  TRY(current_gpu(&c.on));
+  if (kernel->products) TRY(tvmopt_open_blas(c.on->device));
+  TRY(send_table(&c, table));
+  for (; each < end && !(kernel->products && each->bit == kernel->products->first_bit); each++)
+    if (phases & each->bit) TRY(run_pass(&c, each, gate));
+  for (c.jobs = 1; each < end && c.first < count; c.first++) {
+    c.job = table + c.first * kernel->words;
+    TRY(run_job(&c, each, end, phases));
   }
   return 0;
 }

@@ -13,6 +13,7 @@ typedef struct {
   int64_t tile, threads; /* see schedules/cuda.py */
   const tvmopt_gpu_pass *passes;
   int pass_count;
+  const tvmopt_products *products; /* or NULL */
 } tvmopt_gpu_kernel;
 
 /* What a public entry launches. See device.c. */
@@ -29,8 +30,12 @@ typedef struct {
   int64_t sent[];       /* what the host last wrote to the mirror */
 } tvmopt_record;
 
-/* Returns a CUresult. It works in the calling thread's current context. */
-int tvmopt_launch(const tvmopt_gpu_kernel *kernel, int64_t phases, const int64_t *table, int64_t count,
+enum { TVMOPT_NO_BLAS = -1 };
+int tvmopt_open_blas(int device);
+int tvmopt_multiply(int device, int64_t stream, const tvmopt_statement *product, const int64_t *job, int itemsize);
+
+/* Returns a CUresult, or TVMOPT_NO_BLAS. It works in the calling thread's current context. */
+int tvmopt_launch(const tvmopt_gpu_kernel *kernel, int64_t phases, int64_t *table, int64_t count,
                   int64_t gate, tvmopt_record *record, int64_t waves);
 tvmopt_group_fn tvmopt_group;
 

@@ -8,6 +8,8 @@ from typing import Any
 from ...arrays.views import DeviceId, device_name
 from ...errors import DeviceError
 
+BLAS = ("libcublas.so.13", "libcublas.so.12")  # for rules with matrix products
+NO_BLAS = -1  # the status with which they say that it failed
 LIBRARY = "libcuda.so.1"
 _OLDEST = 11020  # the first with stream-ordered allocation
 _MAJOR, _MINOR = 75, 76  # of CUdevice_attribute

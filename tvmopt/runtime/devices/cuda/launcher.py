@@ -9,6 +9,7 @@ from ...abi.formats import DTYPES
 from ...abi.job import Column
 from ...abi.passes import Phase
 from ...arrays.views import View
+from ...errors import DeviceError
 from ..base import Buffer, LoadedKernel
 from . import driver
 from .memory import Memory
@@ -57,6 +58,11 @@ class GpuLauncher:
             if status := self._kernel.jobs(
                 phases, table, len(self._table), gate, record, *self._kernel.knobs
             ):
+                if status == driver.NO_BLAS:
+                    raise DeviceError(
+                        f"{self._kernel.layout.spec.rule} needs cuBLAS, which is missing or has failed; "
+                        f"put {' or '.join(driver.BLAS)} on the library path, or import a torch that has it"
+                    )
                 driver.check(status, f"running {self._kernel.layout.spec.name}")
 
     def fetch(self, column: int, value: View) -> None:

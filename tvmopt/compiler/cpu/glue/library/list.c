@@ -1,7 +1,7 @@
 /* One step over a list of tensors. All is checked before the first write outside the workspace.
 
    The workspace has a member and the spans of each tensor, then a table of jobs for each kernel, and from its
-   far end backward each tensor's clock and scratch memory. */
+   far end backward each tensor's clock and scratch memory. What lies past that end is for matrix products. */
 #include <math.h>
 #include <string.h>
 
@@ -53,13 +53,18 @@ static int64_t listed_rows(const tvmopt_form *form, const tvmopt_tensor *tensor)
 
 static int64_t scratch_words(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   int64_t norm = form->kernel->sums ? 0 : tvmopt_partial_bytes(form, shape, count); /* else it has those of the sums */
-  return TVMOPT_SCALARS + form->scalar_count + ((tvmopt_workspace(form, shape, count) + norm) >> 3);
+  return TVMOPT_SCALARS + form->scalar_count + ((tvmopt_own_workspace(form, shape, count) + norm) >> 3);
+}
+
+static void make_room(int64_t *largest, const tvmopt_form *form, tvmopt_shape shape) {
+  int64_t bytes = tvmopt_matrix_bytes(form, shape);
+  if (bytes > *largest) *largest = bytes;
 }
 
 /* For the states that the tensors have or, if `fresh`, with new ones. */
 static size_t total_bytes(const tvmopt_handle *kernel, const tvmopt_list *list, int fresh) {
   if (!list || (list->count && !list->tensors)) return SIZE_MAX;
-  int64_t total = 0;
+  int64_t total = 0, matrices = 0;
   for (size_t i = 0; i < list->count && total <= PTRDIFF_MAX / 2; i++) {
     const tvmopt_tensor *tensor = &list->tensors[i];
     const tvmopt_handle *own = kernel_of(kernel, tensor);
@@ -71,7 +76,9 @@ static size_t total_bytes(const tvmopt_handle *kernel, const tvmopt_list *list, 
     if (!tvmopt_shape_fits(form, shape, listed_rows(form, tensor))) return SIZE_MAX;
     total += TVMOPT_BOOKKEEPING + 8 * (form->kernel->words + scratch_words(form, shape, listed_rows(form, tensor)));
     total += fresh ? tvmopt_offset(form, shape, form->slot_count) : 0;
+    make_room(&matrices, form, shape);
   }
+  total += matrices;
   return total <= PTRDIFF_MAX / 2 ? (size_t)total : SIZE_MAX;
 }
 
@@ -142,7 +149,7 @@ static void spans_of(const tvmopt_form *form, const tvmopt_tensor *tensor, tvmop
 
 /* What can be checked before the workspace is written. It adds the tensor's words to `needed`. */
 static int check_tensor(const tvmopt_handle *kernel, const tvmopt_tensor *tensor, const tvmopt_options *options,
-                        int64_t *needed) {
+                        int64_t *needed, int64_t *matrices) {
   int code = tvmopt_open_tensor(&kernel, tensor);
   if (code) return code;
   const tvmopt_form *form = kernel->form;
@@ -159,6 +166,7 @@ static int check_tensor(const tvmopt_handle *kernel, const tvmopt_tensor *tensor
     if (tvmopt_clash(&spans[i], &workspace)) return TVMOPT_OVERLAP;
   }
   *needed += form->kernel->words + scratch_words(form, call.shape, call.count);
+  make_room(matrices, form, call.shape);
   return TVMOPT_OK;
 }
 
@@ -233,7 +241,8 @@ static int add_job(plan *p, size_t place, tvmopt_call *call, const int64_t *like
 /* Jobs with the same hyperparameters become neighbours, and so share one computation of their coefficients. */
 static int add_tables(plan *p) {
   member *members = p->members, *end = members + p->list->count;
-  tvmopt_call call = {.options = p->list->options};
+  tvmopt_call call = {.options = p->list->options, .matrices = TVMOPT_ADDRESS(p->back)};
+  call.matrix_bytes = TVMOPT_ADDRESS(call.options.workspace) + (int64_t)call.options.workspace_bytes - call.matrices;
   for (member *leader = members; leader < end; leader++) {
     if (!leader->kernel || leader->job) continue;
     for (member *first = leader; first < end; first++) {
@@ -256,6 +265,10 @@ static void run_table(const plan *p, const member *leader, const tvmopt_options 
   tvmopt_team team = tvmopt_team_for(leader->kernel->form, options);
   for (const tvmopt_pass *pass = kernel->passes; pass < kernel->passes + kernel->pass_count; pass++) {
     if (!(phases & pass->bit)) continue;
+    if (kernel->products && pass->bit == kernel->products->first_bit) { /* each job must run through the rest */
+      tvmopt_run_on(&team, kernel, phases & -pass->bit, leader->job, (int64_t)leader->leads, gate);
+      return;
+    }
     if (!pass->adds) tvmopt_run_on(&team, kernel, pass->bit, leader->job, (int64_t)leader->leads, gate);
     else
       for (const member *each = leader; each < p->members + p->list->count; each++)
@@ -292,11 +305,12 @@ int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void 
   if (!tvmopt_cpu_fits()) return TVMOPT_UNSUPPORTED_CPU;
   double scale = list->loss_scale;
   if (!(list->max_grad_norm >= 0) || !(scale == 0 || (scale >= 0x1p-126 && scale <= 0x1p126))) return TVMOPT_BAD_OPTION;
-  int64_t bookkeeping = (int64_t)list->count * (TVMOPT_BOOKKEEPING / 8), needed = bookkeeping;
+  int64_t bookkeeping = (int64_t)list->count * (TVMOPT_BOOKKEEPING / 8), needed = bookkeeping, matrices = 0;
   for (size_t i = 0; list->culprit = i, i < list->count; i++)
-    if (list->tensors[i].grad && (code = check_tensor(kernel, &list->tensors[i], &list->options, &needed))) return code;
+    if (list->tensors[i].grad && (code = check_tensor(kernel, &list->tensors[i], &list->options, &needed, &matrices)))
+      return code;
   int64_t *workspace = list->options.workspace;
-  if (list->options.workspace_bytes / 8 < (uint64_t)needed) return TVMOPT_SMALL_WORKSPACE;
+  if (list->options.workspace_bytes / 8 < (uint64_t)(needed + matrices / 8)) return TVMOPT_SMALL_WORKSPACE;
   if (!needed) return TVMOPT_OK;
   if (!tvmopt_aligned(workspace)) return TVMOPT_BAD_POINTER;
   plan p = {list, (member *)workspace, workspace + bookkeeping, workspace + needed, 0};

@@ -181,6 +181,8 @@ static int read_task(reader *in, const tvmopt_entry *entry, int listed) {
   void **slots = tvmopt_scratch(&in->session, form->slot_count * sizeof *slots);
   TVMOPT_TRY(!slots || read_tensor(in, "weight", entry->weight_dtype, out ? READ : WRITTEN, &weight));
   TVMOPT_TRY(read_tensor(in, "grad", entry->grad_dtype, out && listed ? WRITTEN : READ, &grad));
+  if (form->kernel->products && weight.ndim != 2)
+    return FAIL("ValueError", "the rule multiplies matrices, but weight has %d dimensions", weight.ndim);
   int lead = (form->by_row || rows) && weight.ndim;
   *task = (tvmopt_task){entry, {.weight = weight.data, .grad = grad.data, .extra = grad.data, .slots = slots}};
   call->shape = (tvmopt_shape){lead ? weight.given->shape[0] : 1, product(&weight, lead), form->by_row};

@@ -78,16 +78,22 @@ static int measures(const tvmopt_session *session) { return session->max_norm < 
 static int64_t workspace_bytes(const tvmopt_session *session, const tvmopt_task *task) {
   enum { CACHE_LINE = 64 };
   const tvmopt_form *form = task->entry->form;
-  int64_t bytes = tvmopt_workspace(form, task->call.shape, task->call.count);
+  int64_t bytes = tvmopt_own_workspace(form, task->call.shape, task->call.count);
   if (measures(session) && !form->kernel->sums) bytes += tvmopt_partial_bytes(form, task->call.shape, task->call.count);
   return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 }
 
 static int allocate_workspaces(tvmopt_session *session) {
-  int64_t total = 0, address = 0;
-  for (int i = 0; i < session->task_count; i++) total += workspace_bytes(session, &session->tasks[i]);
-  if (total) TVMOPT_TRY(tvmopt_device_allocate(session, total, &address));
+  int64_t total = 0, largest = 0, address = 0;
+  for (const tvmopt_task *task = session->tasks; task < session->tasks + session->task_count; task++) {
+    int64_t bytes = tvmopt_matrix_bytes(task->entry->form, task->call.shape);
+    if (bytes > largest) largest = bytes;
+    total += workspace_bytes(session, task);
+  }
+  if (total + largest) TVMOPT_TRY(tvmopt_device_allocate(session, total + largest, &address));
+  int64_t matrices = address + total;
   for (int i = 0; i < session->task_count; i++) {
+    session->tasks[i].call.matrices = matrices, session->tasks[i].call.matrix_bytes = largest;
     session->tasks[i].call.options.workspace = TVMOPT_POINTER(address);
     address += workspace_bytes(session, &session->tasks[i]);
   }

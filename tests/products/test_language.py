@@ -1,0 +1,105 @@
+"""Matrix operations in rules of one's own. Each formula runs on symbols and on NumPy's float64 arrays."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tvmopt
+from tests.harness import normal, refused
+from tvmopt import rules
+from tvmopt.compiler.front.kernel import describe
+from tvmopt.compiler.front.statements import Product
+from tvmopt.rules import Hyper, registry, repeat, row_mean, tensor_sum, transpose_if_tall
+from tvmopt.runtime.abi.spec import Spec
+
+HYPERS = {"count": Hyper(3, low=0, whole=True), "rate": 0.3}
+FORMULAS = {
+    "left": lambda f, w, g, h: g @ w.T @ g,
+    "right": lambda f, w, g, h: g @ (w.T @ g),
+    # Not 0 at 0, so the padding of a block must be cleared again.
+    "shifted": lambda f, w, g, h: (f.exp(g @ g.T) + h.rate) @ (w + 1),
+    "conditions": lambda f, w, g, h: f.where(g > 0, g @ g.T @ w, w).T.T @ f.where(w.T @ w > 0, 1, g.T @ w),
+    "two products": lambda f, w, g, h: (g @ w.T + w @ g.T - (g @ w.T).T * h.rate) @ w,
+    "stages": lambda f, w, g, h: (x := g @ g.T @ w) / f.tensor_sum(x * x) @ (x - f.row_mean(x)).T @ g + x,
+    "loop": lambda f, w, g, h: f.repeat(h.count, lambda x: (x + h.rate * g) @ (w.T @ x) + w, g),
+    "loops": lambda f, w, g, h: (
+        f.repeat(h.count, lambda a: a @ a.T + a, f.repeat(h.count, lambda a: a.T, g @ w.T)) @ g
+    ),
+    "idle loop": lambda f, w, g, h: f.repeat(h.count, lambda x: x, g) + f.repeat(2, lambda x: x @ w.T @ w, g),
+    "turned": lambda f, w, g, h: (t := f.transpose_if_tall)(t(g) @ t(w).T @ t(g @ g.T @ w)),
+}
+
+
+def numpy_functions(tall):
+    return SimpleNamespace(
+        exp=np.exp,
+        where=np.where,
+        tensor_sum=np.sum,
+        row_mean=lambda x: x.mean(axis=1, keepdims=True),
+        transpose_if_tall=lambda x: x.T if tall else x,
+        repeat=lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),
+    )
+
+
+def own(formula):
+    return registry.rule(name="own", hypers=HYPERS)(lambda w, g, s, h: formula(w, g, h))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("shifted", "stages", "loop") else pytest.param(x, marks=pytest.mark.slow) for x in FORMULAS],
+)
+def test_formulas(name, rng):
+    rule = own(functools.partial(FORMULAS[name], rules))
+    weights = [normal(rng, shape, np.float64, 0.05) for shape in [(70, 150), (150, 70), (5, 5)]]
+    grads, outs = [normal(rng, x.shape, np.float64, 0.05) for x in weights], [x * 0 for x in weights]
+    opt = tvmopt.create(rule, weights, threads=2)
+    for count in (0, 2, 3):
+        opt.step(grads, out=outs, count=count)
+        for w, g, out in zip(weights, grads, outs, strict=True):
+            functions = numpy_functions(w.shape[0] > w.shape[1])
+            expected = FORMULAS[name](functions, w, g, SimpleNamespace(count=count, rate=0.3))
+            np.testing.assert_allclose(out, expected, 0, 1e-12 * np.abs(expected).max())
+
+
+def test_muon_is_two_passes_and_three_products_of_which_two_are_symmetric():
+    kernel = describe(registry.find("muon"), Spec("muon"))
+    assert [each.kind for each in kernel.layout.passes if each.reads == "all"] == ["reduce", "update"]
+    assert kernel.layout.workspace == ("RC", "RC", "SS", "SS")
+    _, loop, _ = kernel.program.steps
+    assert [(type(x.source), x.symmetric) for x in loop.body] == [
+        (Product, True),
+        (Product, True),
+        (Product, False),
+    ]
+
+
+def escaping(w, g, h):
+    kept = []
+    return repeat(h.count, lambda x: kept.append(x) or x, g) @ kept[0].T @ g
+
+
+@pytest.mark.parametrize(
+    ("formula", "words"),
+    [
+        (lambda w, g, h: g @ w, "multiplies a matrix of rows by columns by one of rows by columns"),
+        (lambda w, g, h: g @ g.T, "only a matrix of the weight's own rows and columns"),
+        (lambda w, g, h: g / tensor_sum(g @ g.T), "a matrix of rows by rows is summed"),
+        (lambda w, g, h: (g @ g.T + g) @ g, "combines a matrix of rows by rows with one of rows by columns"),
+        (lambda w, g, h: transpose_if_tall(g @ g.T) @ g, "no meaning for a matrix of rows by rows"),
+        (lambda w, g, h: h.rate @ g, "found one number"),
+        (lambda w, g, h: repeat(h.rate, lambda x: x, g), "whole=True"),
+        (lambda w, g, h: repeat(h.count + 1, lambda x: x, g), "whole=True"),
+        (lambda w, g, h: repeat(h.count, lambda x: x.T, g), "combines"),
+        (lambda w, g, h: repeat(h.count, lambda x: x / tensor_sum(x), g), "can't be summed"),
+        (lambda w, g, h: repeat(h.count, lambda x: x - row_mean(x), g), "can't be summed"),
+        (lambda w, g, h: repeat(h.count, lambda x: repeat(h.count, lambda y: y, x), g), "inside another"),
+        (lambda w, g, h: repeat(200, lambda x: x @ w.T @ w, g), "limit of 128"),
+        (escaping, "outside the step"),
+    ],
+)
+def test_what_has_no_meaning_is_refused(formula, words):
+    with refused(tvmopt.RuleError, "rule own", words):
+        describe(own(formula), Spec("own"))

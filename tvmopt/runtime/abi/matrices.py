@@ -1,0 +1,21 @@
+"""The workspace of a rule with matrix products. `compiler/cpu/glue/products.h` lays it out the same way.
+
+A matrix's sides are two letters: the weight's Rows or Columns, or the Shorter or Longer of those.
+"""
+
+from collections.abc import Sequence
+
+SIDES = "RCSL"
+TILE = 64  # the side of a block. It is the length of each partial sum too, so results depend on it
+SMALL = 1 << 18  # elements of a matrix that one thread takes alone, where there are enough such matrices
+ALIGNMENT = 64
+
+
+def side_lengths(rows: int, columns: int) -> dict[str, int]:
+    return dict(zip(SIDES, (rows, columns, min(rows, columns), max(rows, columns)), strict=True))
+
+
+def workspace_bytes(matrices: Sequence[str], rows: int, columns: int, itemsize: int) -> int:
+    """For one weight. Each matrix is padded to whole blocks."""
+    padded = side_lengths(*(-(-side // TILE) * TILE for side in (rows, columns)))
+    return ALIGNMENT + itemsize * sum(padded[down] * padded[across] for down, across in matrices)

@@ -1,0 +1,75 @@
+"""The memory in which matrix products are computed. All optimizers on a device share it."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from ..abi.formats import ITEMSIZE
+from ..abi.job import Column
+from ..abi.matrices import SMALL, workspace_bytes
+from ..abi.spec import Layout
+from ..arrays.views import DeviceId
+from ..devices import device_for
+from ..devices.base import Buffer
+
+
+class Need:
+    """The workspace of some weights: that of the largest, or of a small one for each thread."""
+
+    def __init__(self, layout: Layout, shapes: Sequence[tuple[int, ...]]) -> None:
+        itemsize = ITEMSIZE[layout.spec.compute_dtype]
+        sizes = [(workspace_bytes(layout.workspace, r, c, itemsize), r * c <= SMALL) for r, c in shapes]
+        self._largest, self._small = max(sizes)[0], sorted(nbytes for nbytes, small in sizes if small)
+
+    def nbytes(self, threads: int) -> int:
+        return max(self._largest, threads * self._small[-1] if len(self._small) >= threads else 0)
+
+
+class _Batch(Protocol):
+    device_id: DeviceId
+    need: Need | None
+    table: np.ndarray
+
+
+class Pool:
+    """A device's buffers: one for each step that has run at the same time as others."""
+
+    def __init__(self, device: DeviceId) -> None:
+        self._device = device_for(device)
+        self._free: list[Buffer] = []
+
+    def take(self, nbytes: int) -> Buffer:
+        try:
+            if (buffer := self._free.pop()).nbytes >= nbytes:
+                return buffer
+            del buffer  # before the larger one is made
+        except IndexError:
+            pass
+        return self._device.allocate(nbytes)
+
+    def take_back(self, buffer: Buffer) -> None:
+        self._free.append(buffer)
+
+
+_pools: weakref.WeakValueDictionary[DeviceId, Pool] = weakref.WeakValueDictionary()
+
+
+class Workspaces:
+    """Keeps alive the pools that one engine has used."""
+
+    def __init__(self) -> None:
+        self._pools: dict[DeviceId, Pool] = {}
+
+    def lend(self, batches: Sequence[_Batch], threads: int) -> list[tuple[Pool, Buffer]]:
+        """Point the batches at a buffer on each device. It comes before a step's first write."""
+        needs = [(batch, batch.need.nbytes(threads)) for batch in batches if batch.need]
+        lent = []
+        for device in {batch.device_id for batch, _ in needs}:
+            pool = self._pools[device] = _pools.setdefault(device, Pool(device))
+            buffer = pool.take(max(nbytes for batch, nbytes in needs if batch.device_id == device))
+            for batch in (batch for batch, _ in needs if batch.device_id == device):
+                batch.table[:, [Column.WORKSPACE, Column.WORKSPACE_BYTES]] = buffer.address, buffer.nbytes
+            lent.append((pool, buffer))
+        return lent

@@ -41,7 +41,7 @@ _C_SYSTEM_NAMES = re.compile(
 )
 # What every file of the C library's with this suffix holds, and a file of the user's would not.
 _MARKS = {
-    **dict.fromkeys([".h", ".c"], header.MARK.encode()),
+    **dict.fromkeys([".h", ".c", ".mjs", ".mts"], header.MARK.encode()),
     **dict.fromkeys([".wasm", ".dll", ".lib"], b"_workspace_bytes"),
     ".a": b"tvmopt_run_on_",
     ".o": b"tvmopt_",
@@ -129,7 +129,7 @@ class Extras:
                 made |= {f"{stem}-{part}": content for part, content in library_parts(*asked).items()}
             else:
                 archive = made[f"lib{stem}.a"] = build_library(*asked)
-                made |= linking.link(archive, declarations, target, stem)
+                made |= linking.link(linking.Library(archive, declarations, kernels, prefix), target, stem)
         return made
 
     def earlier(self, rules: Sequence[Rule], path: Path) -> bool:
@@ -137,7 +137,8 @@ class Extras:
         if self.wheel and path.match(earlier_wheels(self.wheel)):
             return True
         name = self._library_name(rules)
-        forms = rf"lib{name}(-.*)?\.a|{name}-.*\.(c|tvm\.o)|{name}(-({'|'.join(PORTS)}))?\.(wasm|dll|lib)"
+        linked = "|".join(re.escape(suffix) for target in PORTS.values() for suffix in target.platform.linked)
+        forms = rf"lib{name}(-.*)?\.a|{name}-.*\.(c|tvm\.o)|{name}(-({'|'.join(PORTS)}))?({linked})"
         return bool(self.c and re.fullmatch(forms, path.name)) and _is_marked(path)
 
 

@@ -73,4 +73,4 @@ WINDOWS = Platform(
     linked=(".dll", ".lib"),
 )
 _WASM = ("--target=wasm32-wasi", "-msimd128", "-mbulk-memory", "-fno-stack-protector")
-WASM = Platform("wasm32", _WASM, _WASM, linked=(".wasm",))
+WASM = Platform("wasm32", _WASM, _WASM, linked=(".wasm", ".mjs", ".d.mts"))

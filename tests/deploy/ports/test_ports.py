@@ -1,6 +1,5 @@
 """The C library on targets that get no bundle."""
 
-import functools
 import json
 import re
 import sys
@@ -10,9 +9,9 @@ import pytest
 
 import tvmopt
 from tests.deploy import programs, tools
+from tests.deploy.ports.twins import assert_same_bits, few, on_x86, results
 from tests.deploy.programs import Case, every_rule_and_format
 from tests.harness import refused
-from tests.reference import CASES
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu.linking import declared
 
@@ -29,32 +28,6 @@ PLAIN_SGD = {"switches": {"momentum": 0}, "c": True}
 ISO_C = r"(pow|sqrt|fmax|fmin|ilogb|ldexp|nearbyint)f?|mem(cpy|set|cmp|move)|str(cmp|len)"
 
 
-def few():
-    return [
-        Case("adamw", CASES["adamw"][1]),
-        Case("adagrad", CASES["adagrad"][0], "float16", "stochastic", "8bit", "rows", steps=1),
-    ]
-
-
-def results(cases, target, folder):
-    programs.build(cases, target, folder, "-static", "-Wl,--fatal-warnings,-z,noexecstack")
-    here = target not in tools.BOARDS and not targets.find(target).requires.missing()
-    assert programs.run(cases, folder, () if here else tools.emulator(target, "max")) == ""
-    return cases
-
-
-@pytest.fixture(scope="module")
-def on_x86(tmp_path_factory):
-    return functools.cache(lambda cases, twin: results(cases(), twin, tmp_path_factory.mktemp(twin)))
-
-
-def assert_same_bits(cases, twins):
-    for case, twin in zip(cases, twins, strict=True):
-        case.check()
-        for name, array in twin.result.items():
-            assert case.result[name].tobytes() == array.tobytes(), (case.kernel.spec.name, name)
-
-
 @pytest.mark.parametrize(
     ("target", "cases"),
     [
@@ -62,13 +35,13 @@ def assert_same_bits(cases, twins):
         *(pytest.param(target, every_rule_and_format, marks=pytest.mark.slow) for target in TWINS),
     ],
 )
-def test_the_bits_are_those_of_x86(target, cases, on_x86, tmp_path):
+def test_the_bits_are_those_of_x86(target, cases, tmp_path):
     assert_same_bits(results(cases(), target, tmp_path), on_x86(cases, TWINS[target]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [*tools.BOARDS, "x86-64-musl"])
-def test_zig_compiles_the_glue_as_gcc_does(target, on_x86, tmp_path, monkeypatch):
+def test_zig_compiles_the_glue_as_gcc_does(target, tmp_path, monkeypatch):
     monkeypatch.setenv(f"TVMOPT_CC_{targets.find(target).platform.name.upper()}", "ziglang")
     assert_same_bits(results(few(), target, tmp_path), on_x86(few, TWINS[target]))
 
@@ -77,7 +50,7 @@ def test_zig_compiles_the_glue_as_gcc_does(target, on_x86, tmp_path, monkeypatch
 @pytest.mark.heavy
 @tools.only_on_x86
 @pytest.mark.parametrize("target", ["windows-x86-64", "windows-x86-64-v3"])
-def test_windows_gives_the_bits_of_linux(target, on_x86, tmp_path, tmp_path_factory, monkeypatch):
+def test_windows_gives_the_bits_of_linux(target, tmp_path, tmp_path_factory, monkeypatch):
     wine, cases = tools.need("wine"), every_rule_and_format()
     monkeypatch.setenv("WINEPREFIX", str(tmp_path_factory.getbasetemp() / "wine"))
     monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml=")  # which it would offer to download
@@ -169,7 +142,7 @@ def test_a_program_links_against_the_system_library_of_macos(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", pytest.param("x86-64-v3", marks=pytest.mark.slow)])
-def test_the_users_own_compiler_finishes_the_library(target, on_x86, tmp_path, monkeypatch):
+def test_the_users_own_compiler_finishes_the_library(target, tmp_path, monkeypatch):
     cases, out = few()[:1], tmp_path / "out"
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")

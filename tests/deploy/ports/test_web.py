@@ -1,0 +1,121 @@
+"""WebAssembly and its ES module, under node."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+import tvmopt
+from tests.deploy import programs, tools
+from tests.deploy.ports.twins import assert_same_bits, on_x86
+from tests.deploy.programs import Case, every_rule_and_format
+from tests.reference import CASES
+from tvmopt.builder.extras import Extras
+from tvmopt.builder.logs import schedule_for
+from tvmopt.compiler import targets
+from tvmopt.rules import ops, rule
+
+HERE = Path(__file__).parent
+
+
+def few_dense():
+    return [Case("adamw", CASES["adamw"][1], "float16", "stochastic", "8bit", steps=1)]
+
+
+def every_dense():
+    return [case for case in every_rule_and_format() if case.mode == "dense"]
+
+
+def stepped(cases, folder):
+    """Each case's weight and checkpoint."""
+    wasm, kernels = targets.find("wasm32"), {case.kernel.spec: case.kernel for case in cases}
+    modules = [(wasm, [(kernel, schedule_for(spec, wasm, None)) for spec, kernel in kernels.items()])]
+    for name, content in Extras("cases").files(modules, {}).items():
+        (folder / name).write_bytes(content)
+    jobs = []
+    for n, case in enumerate(cases):
+        case.start.tofile(folder / f"{n}.weight")
+        case.inputs[1].tofile(folder / f"{n}.grads")
+        formats = {"dtype": case.dtype, "weights": case.weights, "state": case.state, "seed": programs.SEED}
+        jobs.append(
+            {"rule": case.rule, "shape": case.shape, "options": case.options | formats, "steps": case.steps}
+        )
+    (folder / "cases.json").write_text(json.dumps(jobs))
+    tools.run(tools.need("node"), HERE / "cases.mjs", cwd=folder)
+    return [
+        (np.fromfile(folder / f"{n}.weight", case.start.dtype), folder / f"{n}.safetensors")
+        for n, case in enumerate(cases)
+    ]
+
+
+@pytest.mark.parametrize("cases", [few_dense, pytest.param(every_dense, marks=pytest.mark.slow)])
+def test_the_bits_are_those_of_x86(cases, tmp_path):
+    twins = on_x86(cases, "x86-64")
+    for (weight, checkpoint), twin in zip(stepped(cases(), tmp_path), twins, strict=True):
+        twin.check()
+        assert weight.tobytes() == twin.result["weight"].tobytes(), twin.kernel.spec.name
+        saved = dict(safetensors.deserialize(checkpoint.read_bytes()))
+        for slot in twin.kernel.layout.slots:
+            assert saved[f"1.{slot.name}"]["data"] == twin.result[slot.name].tobytes(), twin.kernel.spec.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_javascript_supplies_every_function_that_a_rule_may_call(dtype, tmp_path):
+    def amount(m, g, base, atan2):
+        waves = m.sin(g) + m.cos(g) + atan2(g, base + g * g) + m.floor(g)
+        return waves + m.exp(g) + m.log(abs(g)) + m.tanh(g) + abs(g) ** base + 2**g + 10**g
+
+    @rule(hypers={"flag": True, "base": 1.5})
+    def every_function(w, g, s, h):
+        return ops.where(h.flag, amount(ops, g, h.base, ops.atan2), 0.0), {}
+
+    case = Case("every_function", {}, dtype, shape=(1, 99), steps=1)
+    [(weight, _)] = stepped([case], tmp_path)
+    expected = case.start - amount(np, case.inputs[1][0].astype(np.float64), 1.5, np.arctan2)
+    bound = 1e-6 if dtype == "float32" else 1e-14
+    np.testing.assert_allclose(weight, expected[0], rtol=bound, atol=10 * bound)
+
+
+@pytest.fixture(scope="module")
+def sgd(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("web")
+    return tvmopt.build("sgd", folder, "wasm32", c=True, switches={"nesterov": False})
+
+
+def test_the_module_steps_saves_and_refuses(sgd):
+    tools.run(tools.need("node"), HERE / "behaviour.mjs", cwd=sgd)
+
+
+def test_the_loop_is_simd128(sgd):
+    code = tools.run(tools.need("llvm-objdump"), "-d", sgd / "tvmopt_sgd.wasm")
+    assert "f32x4.mul" in code and "v128.store" in code
+
+
+@pytest.mark.slow
+def test_the_types_take_good_programs_and_no_bad_ones(sgd, tmp_path):
+    for path in (HERE / "typed.mts", sgd / "tvmopt_sgd.d.mts"):
+        shutil.copy(path, tmp_path)
+    strict = ["--strict", "--noEmit", "--module", "node16", "--target", "es2022", "--lib", "es2022"]
+    tools.run(tools.need("tsc"), *strict, "typed.mts", cwd=tmp_path)
+
+
+_WASI = """
+const wasi = new (require("node:wasi").WASI)({version: "preview1", preopens: {".": "."}});
+const module = new WebAssembly.Module(require("node:fs").readFileSync(process.argv[1]));
+process.exitCode = wasi.start(new WebAssembly.Instance(module, {wasi_snapshot_preview1: wasi.wasiImport}));
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.heavy  # zig first builds its libc
+def test_a_c_program_for_wasi_gives_the_bits_of_x86(tmp_path):
+    cases, zig = every_rule_and_format(), [sys.executable, "-m", "ziglang", "cc", "--target=wasm32-wasi"]
+    programs.build(cases, "wasm32", tmp_path, linker=zig)
+    node = [tools.need("node"), "--experimental-wasi-unstable-preview1", "-e", _WASI]
+    assert programs.run(cases, tmp_path, node) == ""
+    assert_same_bits(cases, on_x86(every_rule_and_format, "x86-64"))

@@ -1,0 +1,51 @@
+/* Fills in the C library's structs for module.mjs, which so needs to know none of their offsets. */
+#include <stddef.h>
+#include <stdint.h>
+
+#include "public.h"
+
+#include "library/lists.h"
+
+#define EXPORTED(name) __attribute__((export_name(#name))) name
+
+size_t EXPORTED(list_size)(size_t count) { return sizeof(tvmopt_list) + count * sizeof(tvmopt_tensor); }
+
+void EXPORTED(set_list)(tvmopt_list *list, size_t count, uint64_t seed) {
+  *list = (tvmopt_list){(tvmopt_tensor *)(list + 1), count, .options.seed = seed};
+}
+
+void EXPORTED(set_tensor)(tvmopt_list *list, size_t place, void *weight, const void *grad, size_t rows, size_t width,
+                          const void *hyper, const tvmopt_handle *kernel, const char *name) {
+  list->tensors[place] = (tvmopt_tensor){
+      .weight = weight, .grad = grad, .rows = rows, .width = width, .hyper = hyper, .kernel = kernel, .name = name};
+}
+
+void EXPORTED(set_gate)(tvmopt_list *list, double max_grad_norm, double loss_scale, int skip_nonfinite) {
+  list->max_grad_norm = max_grad_norm;
+  list->loss_scale = loss_scale;
+  list->skip_nonfinite = skip_nonfinite;
+}
+
+double EXPORTED(grad_norm)(const tvmopt_list *list) { return list->grad_norm; }
+size_t EXPORTED(culprit)(const tvmopt_list *list) { return list->culprit; }
+const char *EXPORTED(message)(int code) { return tvmopt_message(code); }
+
+/* All that the glue needs of a libc, besides mathematics and what WebAssembly has instructions for. */
+
+size_t strlen(const char *text) {
+  size_t length = 0;
+  while (text[length]) length++;
+  return length;
+}
+
+int memcmp(const void *first, const void *second, size_t bytes) {
+  const unsigned char *a = first, *b = second;
+  for (; bytes; bytes--, a++, b++)
+    if (*a != *b) return *a - *b;
+  return 0;
+}
+
+int strcmp(const char *a, const char *b) {
+  while (*a && *a == *b) a++, b++;
+  return (unsigned char)*a - (unsigned char)*b;
+}

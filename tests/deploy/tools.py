@@ -27,6 +27,7 @@ BOARDS = {
     "cortex-m33": ("mps2-an505", 0x10000000, 0x38000000, 20),
     "cortex-m55": ("mps3-an547", 0, 0x21000000, 32),
 }
+BOARDS["cortex-m33-softfp"] = BOARDS["cortex-m33"]
 
 
 def absent(reason):

@@ -30,7 +30,8 @@ def user_folder() -> Path:
 
 def log_path(folder: Path, target: Target, spec: Spec) -> Path:
     """`folder` holds a folder for each target, or is this target's."""
-    return (folder if folder.name == target.name else folder / target.name) / spec.file_name(".json")
+    name = target.tuned_as or target.name
+    return (folder if folder.name == name else folder / name) / spec.file_name(".json")
 
 
 def schedule_for(spec: Spec, target: Target, logs: Path | None) -> Schedule:

@@ -1,6 +1,7 @@
 """The C library on targets that get no bundle."""
 
 import json
+import platform
 import re
 import sys
 
@@ -12,17 +13,20 @@ from tests.deploy import programs, tools
 from tests.deploy.ports.twins import assert_same_bits, few, on_x86, results
 from tests.deploy.programs import Case, every_rule_and_format
 from tests.harness import refused
+from tvmopt.builder.logs import schedule_for
 from tvmopt.compiler import targets
 from tvmopt.compiler.cpu.linking import declared
+from tvmopt.runtime.abi.spec import Spec
 
 # Each target, and the x86 preset that fuses a multiply and an add where it does.
 TWINS = {
     "cortex-m4": "x86-64",
     "cortex-m7": "x86-64-v3",
     "cortex-m33": "x86-64",
+    "cortex-m33-softfp": "x86-64",
     "cortex-m55": "x86-64-v3",
     "android-arm64": "x86-64-v3",
-    "x86-64-musl": "x86-64",
+    **({"x86-64-musl": "x86-64"} if platform.machine() == "x86_64" else {}),  # Debian's musl-gcc is native
 }
 PLAIN_SGD = {"switches": {"momentum": 0}, "c": True}
 ISO_C = r"(pow|sqrt|fmax|fmin|ilogb|ldexp|nearbyint)f?|mem(cpy|set|cmp|move)|str(cmp|len)"
@@ -40,7 +44,7 @@ def test_the_bits_are_those_of_x86(target, cases, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [*tools.BOARDS, "x86-64-musl"])
+@pytest.mark.parametrize("target", [x for x in TWINS if targets.find(x).platform.gcc])
 def test_zig_compiles_the_glue_as_gcc_does(target, tmp_path, monkeypatch):
     monkeypatch.setenv(f"TVMOPT_CC_{targets.find(target).platform.name.upper()}", "ziglang")
     assert_same_bits(results(few(), target, tmp_path), on_x86(few, TWINS[target]))
@@ -203,6 +207,7 @@ def test_one_build_serves_several_platforms_with_the_same_bytes_each_time(tmp_pa
     ("options", "words"),
     [
         ({}, "--c"),
+        ({"c": True, "target": "Cortex-M3"}, "no floating-point unit"),
         ({"c": True, "wheel": "mine"}, "wheel"),
         ({"c": True, "openmp": True}, "parallel"),
         ({"c": True, "emit_source": True, "target": ["cortex-m4", "cortex-m7"]}, "one other"),
@@ -214,7 +219,10 @@ def test_what_a_port_cannot_have_is_refused(options, words, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_port_is_not_tuned(tmp_path):
+def test_a_port_is_not_tuned_but_takes_the_logs_of_its_cpu(tmp_path):
+    names = "x86-64-v4", "windows-x86-64-v4", "x86-64-v4-musl"
+    linux, *ports = (schedule_for(Spec("adamw"), targets.find(name), None) for name in names)
+    assert "log" in linux.source and ports == [linux, linux]
     with refused(ValueError, "cannot tune for wasm32"):
         tvmopt.tune("sgd", "wasm32", export_round=tmp_path)
 

@@ -12,7 +12,19 @@ from .presets import BASELINES, PRESETS, Target, distinct, host
 __all__ = ["BASELINES", "PORTS", "PRESETS", "Target", "distinct", "find", "given_as", "host"]
 
 _NAMED = PRESETS | PORTS
-_SPELLINGS = {"arm64": "aarch64", "amd64": "x86-64", "neoverse": "neoverse-n1", "native": "host"}
+_SPELLINGS = {
+    "arm64": "aarch64",
+    "amd64": "x86-64",
+    "neoverse": "neoverse-n1",
+    "native": "host",
+    "wasm": "wasm32",
+    "android": "android-arm64",
+    "macos": "macos-arm64",
+    "windows": "windows-x86-64",
+    "cortex-m4f": "cortex-m4",
+    "cortex-m7f": "cortex-m7",
+    "cortex-m33f": "cortex-m33",
+}
 
 
 def find(name: Any) -> Target:
@@ -34,6 +46,8 @@ def find(name: Any) -> Target:
         return host()
     if key == "musl":
         key = f"{host().name}-musl"
+    if re.fullmatch(r"cortex-m(0\+?|0plus|1|3|23)", key):  # whose nearest names would mislead
+        raise InvalidValueError(f"{key} has no floating-point unit, which tvmopt's kernels need")
     if key not in _NAMED:
         raise InvalidValueError(unknown("target", name, ["host", *_NAMED]))
     return _NAMED[key]

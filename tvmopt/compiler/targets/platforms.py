@@ -50,10 +50,10 @@ def with_musl(linux: Platform) -> Platform:
 _NO_LIBC_EXTRAS = ("-fno-stack-protector", "-U_FORTIFY_SOURCE")
 
 
-def cortex_m(core: str, fpu: str, zig_cpu: str) -> Platform:
+def cortex_m(core: str, fpu: str, zig_cpu: str, abi: str) -> Platform:
     both = ("-ffunction-sections", "-fdata-sections", "-fshort-enums", "-fno-pic", *_NO_LIBC_EXTRAS)
-    zig = ("--target=thumb-linux-musleabihf", f"-mcpu={zig_cpu}", *both)
-    flags = (f"-mcpu={core}", f"-mfpu={fpu}", "-mthumb", "-mfloat-abi=hard", *both)
+    zig = (f"--target=thumb-linux-musleabi{'hf' * (abi == 'hard')}", f"-mcpu={zig_cpu}", *both)
+    flags = (f"-mcpu={core}", f"-mfpu={fpu}", "-mthumb", f"-mfloat-abi={abi}", *both)
     return Platform("cortex_m", zig, flags, "arm-none-eabi-gcc", "gcc-arm-none-eabi libnewlib-arm-none-eabi")
 
 

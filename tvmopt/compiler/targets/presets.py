@@ -42,6 +42,7 @@ class Target:
     platform: Platform
     flushes: bool = False  # whether its vector instructions take subnormal numbers for zero
     knobs: dict[str, int] = field(default_factory=dict)  # where its default schedule differs from the usual
+    tuned_as: str = ""  # the target whose tuning logs it takes, if not its own
 
     @property
     def backend(self) -> str:

@@ -102,7 +102,10 @@ def _architecture(config: Mapping[str, Any]) -> str:
                     raise InvalidValueError(f"{key}={config[key]} is not the ABI of Linux on {arch}")
             return arch
     known = ", ".join(baseline["mtriple"] for baseline in presets.BASELINES.values())
-    raise InvalidValueError(f"tvmopt can't build for the triple {_shown(triple)}; it builds for {known}")
+    raise InvalidValueError(
+        f"tvmopt can't build for the triple {_shown(triple)}; it builds for {known}, and for other systems "
+        "by a name such as cortex-m4, wasm32 or macos-arm64"
+    )
 
 
 def _model(config: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, str]:

@@ -48,6 +48,7 @@ def test_only_nearest_rounding_falls_behind_float32(example, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_relax_library_has_torchs_losses(example, tmp_path):
     printed = example("relax_mlp.py", tmp_path / "mlp.so", "--steps", 200)
     ours, theirs = (

@@ -18,9 +18,15 @@ Modules = Sequence[tuple[Target, Sequence[tuple[Kernel, Schedule]]]]
 Built = dict[tuple[Any, ...], bytes]
 
 
-def write(modules: Modules, folder: Path, answers: bytes | None = None, built: Built | None = None) -> None:
-    """A bundle for this package's own use: each target's kernels, with no single-tensor entries."""
-    publish(folder, files(modules, answers, False, built))
+def write(
+    modules: Modules,
+    folder: Path,
+    answers: bytes | None = None,
+    built: Built | None = None,
+    single: bool = False,
+) -> None:
+    """A bundle for this package's own use. `single` adds the entries that take tensors."""
+    publish(folder, files(modules, answers, single, built))
 
 
 def draft(modules: Modules, answers: bytes | None, single: bool = False) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
@@ -13,16 +15,19 @@ from ..compiler.targets.store import cache_folder, fingerprint, make_room
 from ..rules import Rule
 from ..runtime.abi.spec import Layout, Spec
 from ..runtime.arrays.views import CPU
-from ..runtime.bundles.bundle import Bundle, BundledRule
+from ..runtime.bundles.bundle import Bundle, BundledRule, Module, module_for
 from ..runtime.devices.base import DeviceId, LoadedKernel
 from ..runtime.errors import DeviceError, FileError, FormatError, MissingKernelError
 from ..runtime.files import reported
 from ..runtime.process.locks import guard_forks, new_lock
 from .logs import Schedule, schedule_for
 
+Loaded = TypeVar("Loaded")
+
 # A cached kernel is absent, is damaged, is another one, or was linked for another system.
 _UNUSABLE = (FileError, FormatError, MissingKernelError, DeviceError)
 _loaded: dict[tuple[str, DeviceId], LoadedKernel] = {}  # by the name of the kernel's folder
+_modules: dict[str, Module] = {}
 _loading = new_lock()
 guard_forks()  # ahead of filelock, whose hook would stall the thread that a fork waits for
 
@@ -52,7 +57,9 @@ def _current(rule: Rule, spec: Spec, device: DeviceId) -> LoadedKernel:
     if (name, device) not in _loaded:
         with _loading:
             _loaded[name, device] = _loaded.get((name, device)) or _load(
-                rule, spec, device, target, schedule, cache_folder() / "kernels" / name
+                name,
+                lambda bundle: BundledRule(bundle, rule.name).kernel(spec, device),
+                functools.partial(_compile, rule, [(spec, schedule)], target, False),
             )
     return _loaded[name, device]
 
@@ -66,11 +73,28 @@ def _for_this_nvcc(name: str) -> str:
     return f"{name}-{fingerprint(version)[:8]}"
 
 
-def _load(
-    rule: Rule, spec: Spec, device: DeviceId, target: targets.Target, schedule: Schedule, folder: Path
-) -> LoadedKernel:
-    def cached() -> LoadedKernel:
-        return BundledRule(Bundle(folder), rule.name).kernel(spec, device)
+def entries_for(rule: Rule, specs: Sequence[Spec]) -> tuple[str, Module]:
+    """A module with the entries of these kernels for this CPU, and an identifier that stands for its code."""
+    target = targets.host()
+    scheduled = [(spec, schedule_for(spec, target, None)) for spec in specs]
+    name = f"entries_{fingerprint([(_identity(rule, spec), x.knobs) for spec, x in scheduled], target)}"
+
+    def opened(bundle: Bundle) -> Module:
+        for spec in specs:
+            BundledRule(bundle, rule.name).kernel(spec, CPU)  # raises if it is unusable
+        return module_for(bundle, CPU)
+
+    with _loading:
+        if name not in _modules:
+            _modules[name] = _load(name, opened, functools.partial(_compile, rule, scheduled, target, True))
+    return name, _modules[name]
+
+
+def _load(name: str, opened: Callable[[Bundle], Loaded], compile_into: Callable[[Path], None]) -> Loaded:
+    folder = cache_folder() / "kernels" / name
+
+    def cached() -> Loaded:
+        return opened(Bundle(folder))
 
     try:
         return cached()
@@ -82,7 +106,7 @@ def _load(
                 return cached()
             except _UNUSABLE:
                 _announce()
-                _compile(rule, spec, target, schedule, folder)
+                compile_into(folder)
             return cached()
 
 
@@ -103,9 +127,12 @@ def _announce() -> None:
             print(f"tvmopt: compiling kernels, which later runs find in {cache_folder()}", file=sys.stderr)
 
 
-def _compile(rule: Rule, spec: Spec, target: targets.Target, schedule: Schedule, folder: Path) -> None:
+def _compile(
+    rule: Rule, scheduled: Sequence[tuple[Spec, Schedule]], target: targets.Target, single: bool, folder: Path
+) -> None:
     # Imported late: a cache hit must not pay for loading TVM's compiler.
     from ..compiler.front.kernel import describe
     from . import bundle
 
-    bundle.write([(target, [(describe(rule, spec), schedule)])], folder)
+    kernels = [(describe(rule, spec), schedule) for spec, schedule in scheduled]
+    bundle.write([(target, kernels)], folder, single=single)

@@ -18,7 +18,6 @@ SOURCES = [
 ]
 HEADERS = [GLUE / "tensors.h", forms.GLUE / "single.h"]
 INCLUDES = '#include <math.h>\n#include "tensors.h"\n'
-MIXED = "mixed_list"  # private: for tvmopt.jax
 
 _DLPACK_KINDS = {"int": "kDLInt", "uint": "kDLUInt", "float": "kDLFloat", "bfloat": "kDLBfloat"}
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...runtime.abi.spec import MIXED_LIST
 from ...runtime.files import scratch_folder
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
@@ -58,7 +59,7 @@ def build_module(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single
             if single:
                 _add_entries(parts, kernel, knobs)
         if single:
-            parts.text += entries.mixed(entries.MIXED, [kernel.spec.name for kernel, _ in kernels])
+            parts.text += entries.mixed(MIXED_LIST, [kernel.spec.name for kernel, _ in kernels])
         inputs = [parts.source(), *parts.objects, *parts.glue(_FOR_JOBS + _FOR_ENTRIES * single)]
         parts.toolchain.shared_library(inputs, parts.flags, folder / "module.so")
         return (folder / "module.so").read_bytes()

@@ -17,6 +17,7 @@ from .signature import tupled
 
 WEIGHTS = ("split", "master", "stochastic", "nearest")
 DUPLICATES = ("sum", "sequential")
+MIXED_LIST = "mixed_list"  # a module's entry for weights that each choose one of its kernels
 
 LOW, MASTER = "weight_low", "weight_master"
 HIDDEN = {"split": (LOW, "int16"), "master": (MASTER, "float32")}

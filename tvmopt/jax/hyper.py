@@ -1,0 +1,139 @@
+"""Hyperparameters that are numbers, schedules or traced arrays, as the float64 table that kernels read.
+
+JAX has float64 only in a mode of its own, so each number travels as a pair of uint32.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..lists import Options
+from ..runtime.abi.signature import Hyper
+from ..runtime.errors import InvalidTypeError, InvalidValueError
+from ..runtime.step.settings import PerParameter
+
+
+def pairs(values: Any) -> np.ndarray:
+    values = np.asarray(values, np.float64)
+    return values.reshape(-1).view(np.uint32).reshape(*values.shape, 2)
+
+
+def _traced_pair(value: jax.Array) -> jax.Array:
+    """Widens a float32 by moving its bits. A subnormal one becomes zero, as it is to XLA."""
+    if value.dtype == np.float64:
+        return jax.lax.bitcast_convert_type(value, np.uint32)
+    bits = jax.lax.bitcast_convert_type(value.astype(np.float32), np.uint32)
+    exponent, fraction = bits >> 23 & 0xFF, bits & 0x7FFFFF
+    wide = jnp.where(exponent == 0xFF, np.uint32(0x7FF), exponent + (1023 - 127))
+    words = jnp.stack([fraction << 29, bits >> 31 << 31 | wide << 20 | fraction >> 3])
+    return jnp.where(exponent == 0, np.uint32(0), words)
+
+
+def _varies(value: Any) -> bool:
+    return callable(value) or isinstance(value, jax.Array)
+
+
+def _stand_in(name: str, hyper: Hyper, part: int, needed: bool) -> Any:
+    """A valid value, which selects the kernel that takes any nonzero one."""
+    default = hyper.default[part] if isinstance(hyper.default, tuple) else hyper.default
+    if default or not (hyper.switch or needed):
+        return default
+    for value in (True, 0.5, 1.0, hyper.high, hyper.low):
+        with contextlib.suppress(InvalidTypeError, InvalidValueError):
+            if value and hyper.parse(name, value):
+                return value
+    raise InvalidValueError(f"{name} selects a kernel, and can't follow a schedule in this rule")
+
+
+class Hyperparameters:
+    """For the leaves of one tree, which `labels` names. With no tree, it only checks what it can."""
+
+    def __init__(self, options: Options, tree: Any = None, labels: Sequence[str] = ("",)) -> None:
+        self._signature = signature = options.rule.signature
+        self._varying: dict[tuple[str, int, int], tuple[Any, list[int]]] = {}  # its source and rows
+        needed = {
+            x for name, switch in signature.switches.items() if options.own.get(name) for x in switch.needs
+        }
+        fixed = dict(options.own)
+        for name, value in options.own.items():
+            if name not in signature.hypers:
+                continue
+            if not isinstance(value, PerParameter):
+                fixed[name] = self._fixed(name, value, range(len(labels)), name in needed)
+            elif tree is None:
+                hyper = signature.hypers[name]
+                fixed[name] = (
+                    hyper.default
+                    if isinstance(hyper.default, tuple)
+                    else _stand_in(name, hyper, 0, name in needed)
+                )
+            else:
+                entries = enumerate(_for_each_leaf(name, value, tree))
+                fixed[name] = PerParameter(
+                    [self._fixed(name, x, [row], name in needed) for row, x in entries]
+                )
+        self.settings = options.settings(labels, fixed)
+        self._values = self.settings.values({})
+
+    def _fixed(self, name: str, value: Any, rows: Sequence[int], needed: bool) -> Any:
+        """The value with stand-ins for whatever varies, which is noted."""
+        hyper = self._signature.hypers[name]
+        several = isinstance(hyper.default, tuple)
+        if several and _varies(value):
+            raise InvalidTypeError(f"{name} takes a tuple of {hyper.size}, each a number, schedule or array")
+        parts = list(value) if several and isinstance(value, tuple | list) else [value]
+        for part, source in enumerate(parts[: hyper.size]):
+            if _varies(source):
+                self._varying.setdefault((name, part, id(source)), (source, []))[1].extend(rows)
+                parts[part] = _stand_in(name, hyper, part, needed)
+        return tuple(parts) if several and isinstance(value, tuple | list) else parts[0]
+
+    def table(self, count: jax.Array) -> Any:
+        """At the step that follows `count` others: one row for all leaves, or a row for each."""
+        table: Any = pairs(self._values)
+        for (name, part, _), (source, rows) in self._varying.items():
+            value = _evaluated(name, source, count)
+            pair = _traced_pair(value) if isinstance(value, jax.Array) else pairs(value)
+            places = np.array(rows) if len(table) > 1 else 0
+            table = jnp.asarray(table).at[places, self._signature.columns[name] + part].set(pair)
+        return table if len(table) > 1 else table[0]
+
+    def first_values(self, wanted: set[str]) -> np.ndarray:
+        """The numbers, with those of the `wanted` hyperparameters as they are at the first step."""
+        values = self._values.copy()
+        for (name, part, _), (source, rows) in self._varying.items():
+            if name not in wanted:
+                continue
+            with jax.ensure_compile_time_eval():
+                value = _evaluated(name, source, jnp.zeros((), np.int32))
+            if isinstance(value, jax.core.Tracer):
+                raise InvalidTypeError(
+                    f"a state starts from {name}, so init can't take a traced value for it"
+                )
+            [number] = self._signature.hypers[name].parse(name, float(value))
+            values[rows if len(values) > 1 else 0, self._signature.columns[name] + part] = number
+        return values
+
+
+def _evaluated(name: str, source: Any, count: jax.Array) -> Any:
+    value = source(count) if callable(source) else source
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+    if not real or array.size != 1:
+        raise InvalidTypeError(f"{name} gives {array.dtype} {array.shape}, expected one real number")
+    return array.reshape(())
+
+
+def _for_each_leaf(name: str, given: PerParameter, tree: Any) -> list[Any]:
+    if not isinstance(given.values, Mapping):
+        return given.values
+    try:
+        return tree.flatten_up_to(given.values)
+    except ValueError as error:
+        raise InvalidValueError(
+            f"{name} must have the structure of params, or be a list with a value for each leaf: {error}"
+        ) from None

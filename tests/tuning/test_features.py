@@ -36,6 +36,12 @@ def test_a_narrow_format_counts_more_work_but_not_its_scalar_tails(target):
     assert wide < narrow < 20 * wide
 
 
+@pytest.mark.parametrize("spec", [EIGHT_BIT, Spec("adamw", mode="rows")], ids=lambda spec: spec.name)
+def test_the_rules_arithmetic_counts_once_however_many_loops_hold_it(spec):
+    dense, own = (counter(each)[1]()["float"] for each in (Spec("adamw"), spec))
+    assert dense <= own < 1.5 * dense
+
+
 def test_a_row_is_composed_from_one_emission_for_each_value():
     def count(knobs):
         emitted.append(knobs)

@@ -71,7 +71,7 @@ def test_a_small_space_is_covered_once_and_runs_out():
 @pytest.mark.parametrize("name", [*targets.PRESETS])
 def test_each_space_holds_its_default(name):
     space = Space(targets.find(name))
-    assert all(value in space.values[knob] for knob, value in asdict(space.default).items())
+    assert all(getattr(space.default, knob) in values for knob, values in space.values.items())
 
 
 def test_no_trial_is_spent_on_the_default_or_on_a_run_time_knob():

@@ -45,6 +45,10 @@ class _Loop:
     def elements(self) -> int:
         return max(self.items.values(), default=0)
 
+    @property
+    def writes(self) -> bool:
+        return any(stored for _, stored in self.items)
+
     def read(self, body: Any, found: list["_Loop"], times: int = 1) -> None:
         def loop(node: Any) -> Any:
             if isinstance(node, tirx.For) and isinstance(node.extent, tirx.IntImm):
@@ -86,18 +90,26 @@ def _kind(node: Any) -> str | None:
     return _BY_NODE.get(type(node).__name__, "float" if "float" in node.ty.dtype else "integer")
 
 
-def counted(kernel: Kernel, target: Target, knobs: Any) -> dict[str, float]:
-    """The update's operations for each element, by kind and in all, and the size of its main loops.
+def _main_loops(found: list[_Loop]) -> list[_Loop]:
+    """Loops that read the same array, or write the same one, are versions of one sweep.
 
-    Loops over the same arrays are versions of one sweep. The widest does the bulk of the work, or, of
-    equally wide ones, the shortest: the others are for tails and for rare values.
+    The widest that writes does the bulk of the work or, of equally wide ones, the shortest. The others are
+    for tails and for rare cases.
     """
+    main: list[_Loop] = []
+    for loop in sorted(found, key=lambda x: (not x.writes, -x.elements, x.operations.total())):
+        if loop.items and all(loop.items.keys().isdisjoint(other.items) for other in main):
+            main.append(loop)
+    return main
+
+
+def counted(kernel: Kernel, target: Target, knobs: Any) -> dict[str, float]:
+    """The update's operations for each element, by kind and in all, and the size of its main loops."""
     cpu = target.backend == "cpu"
     functions = loops.functions(kernel, knobs, target) if cpu else kernels.functions(kernel, knobs)
     found: list[_Loop] = []
     _Loop(32 * target.lanes).read(functions["update"].body, found)
-    found.sort(key=lambda loop: (loop.elements, -loop.operations.total()))
-    sweeps = {frozenset(loop.items): loop for loop in found if loop.items}.values()
+    sweeps = _main_loops(found)
     counts = {kind: sum(loop.operations[kind] / loop.elements for loop in sweeps) for kind in KINDS}
     return {
         **counts,

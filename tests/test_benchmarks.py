@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import floor, report
+from benchmarks import bags, floor, report
 from benchmarks.cases import TITLES, Rival, all_cases
 from benchmarks.contestants import CONTESTANTS, Stepper
 from benchmarks.measure import Comparison, Result, measure
@@ -132,3 +132,10 @@ def test_floor_loops_move_the_bytes_that_they_claim():
 def test_ratios_pair_the_rounds(target, verdict):
     found = Comparison.of([1, 10, 1, 10, 1, 99], [1, 20, 3, 40, 5], target)
     assert (found.low, found.ratio, found.high, found.verdict) == (2, 3, 4, verdict)
+
+
+def test_bags_run_with_or_without_their_peer(capsys):
+    options = {"height": 50, "width": 8, "bags": 6, "length": 3, "rounds": 1}
+    bags.main([f"--{name}={value}" for name, value in options.items()])
+    printed = capsys.readouterr().out
+    assert "18 indices" in printed and all(f"| {name} |" in printed for name in bags.CONTESTANTS)

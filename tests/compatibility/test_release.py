@@ -12,7 +12,7 @@ import tvmopt
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cuda.conftest import built_emulator, emulator  # noqa: F401
 from tests.deploy import tools
-from tests.harness import ROOT, WITHOUT_TORCH, Checked, normal, python
+from tests.harness import ROOT, WITHOUT_TORCH, Checked, normal, python, refused
 
 from .walks import DTYPES, walk
 
@@ -149,3 +149,12 @@ nvcc.write_image, driver.LIBRARY = functools.partial(Emulator.write_image, ours)
             np.testing.assert_allclose(
                 found[name], expected, 1e-5, 1e-6 * np.abs(expected).max(), err_msg=name
             )
+
+
+def test_a_released_bundle_refuses_bags_by_name(release, tmp_path):
+    table = np.zeros((3, 2), np.float32)
+    opt = tvmopt.load(release.build(["rowwise_adagrad"], tmp_path, rows=True)).create(
+        "rowwise_adagrad", [table]
+    )
+    with refused(LookupError, "offsets", "build it again", leaving=(opt, [table])):
+        opt.step([tvmopt.Rows([0, 1], np.ones((1, 2), np.float32), [0])])

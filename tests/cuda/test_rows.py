@@ -39,7 +39,7 @@ def test_single_elements(gpu, rng, transposed):
     table, values, places = normal(rng, (9, 70)), normal(rng, 4), np.array([[3, 3, 0, 8], [5, 5, 69, 0]])
     flat = places[0] * 70 + places[1]
     weight, column = gpu.put(table.T).T if transposed else gpu.put(table), gpu.put(table.ravel())
-    tvmopt.create("adamw", [weight]).step([Cells(flat, gpu.put(values), places, (630,))])
+    tvmopt.create("adamw", [weight]).step([Cells(flat, gpu.put(values), coordinates=places, table=(630,))])
     tvmopt.create("adamw", [column]).step([Rows(flat, gpu.put(values))])
     np.testing.assert_array_equal(gpu.get(weight).ravel(), gpu.get(column))
     assert (gpu.get(weight) != table).sum() == 3
@@ -77,3 +77,12 @@ def test_a_bad_row_is_refused_before_any_write(gpu, rng, bad):
         opt.step([normal(rng, 10), Rows([2, bad], normal(rng, (2, 70)))])
     opt.step([None, None])  # fetches the weights
     assert snapshot(opt, params) == before
+
+
+@pytest.mark.parametrize("duplicates", ["sum", "sequential"])
+def test_bags_give_the_bits_of_their_expansion(gpu, rng, duplicates):
+    table, values, indices = normal(rng, (9, 70)), normal(rng, (4, 70)), np.array([3, 3, 0, 8, 3])
+    expanded = Rows(indices, values.repeat([0, 3, 0, 2], 0))
+    opt = tvmopt.create("adamw", [weight := gpu.put(table)], duplicates=duplicates)
+    opt.step([Rows(*map(gpu.put, (indices, values, np.array([0, 0, 3, 3]))))])
+    assert bits(gpu, opt, [weight]) == run(gpu, "adamw", [table], [[expanded]], duplicates=duplicates)

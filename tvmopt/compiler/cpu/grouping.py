@@ -12,9 +12,9 @@ def group(code: Code) -> None:
         "indices", "bytes", "count", "height", "workspace"
     )
     result = code.memory(address, "int64")
-    rows, heads, following, tails, buckets = (
-        code.memory(address + 8 + count * (8 * n), "int64") for n in range(5)
-    )
+    rows, heads, following = (code.memory(address + 8 + count * (8 * n), "int64") for n in range(3))
+    # Narrow, to stay in the cache.
+    tails, buckets = (code.memory(address + 8 + count * (8 * n), "int32") for n in (3, 4))
     size = count * 2  # of the hash table, which is then at most half full
     with code.loop(0, size) as bucket:
         buckets.store(bucket, -1)
@@ -31,17 +31,17 @@ def group(code: Code) -> None:
         hashed = (row.get().bits_as("uint64") * 0x9E3779B97F4A7C15) >> 32
         with code.follow(((hashed * size.bits_as("uint64")) >> 32).bits_as("int64")) as probe:
             bucket = probe.get()
-            line = buckets.load(bucket)
+            line = buckets.load(bucket).to("int64")
             probe.set((bucket + 1 < size).select(bucket + 1, 0))
             with code.when(line < 0):
-                buckets.store(bucket, distinct.get())
+                buckets.store(bucket, distinct.get().to("int32"))
                 rows.store(distinct.get(), row.get())
                 heads.store(distinct.get(), position)
-                tails.store(distinct.get(), position)
+                tails.store(distinct.get(), position.to("int32"))
                 distinct.set(distinct.get() + 1)
                 probe.set(zero - 1)
             with code.otherwise(), code.when(rows.load(line).equals(row.get())):
-                following.store(tails.load(line), position)
-                tails.store(line, position)
+                following.store(tails.load(line).to("int64"), position)
+                tails.store(line, position.to("int32"))
                 probe.set(zero - 1)
     result.store(0, (failure.get() < 0).select(failure.get(), distinct.get()))

@@ -24,6 +24,7 @@ from ..stages.update import update_block, updating
 from ..targets import Target
 from .grouping import group
 
+_BURST = 32  # rows
 _CACHE_LINE = 64
 _TAIL_LANES = 8
 _ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
@@ -117,9 +118,22 @@ class _Writer:
             with code.loop(begin, end) as number:
                 if lines.sparse and self.knobs.prefetch:
                     ahead = (code.value(self.knobs.prefetch, "int64") // lines.width).at_least(1)
+                    self._find_pages(element, number, ahead, last)
                     self._prefetch_row(code, lines.merged((number + ahead).at_most(last)))
-                with lines.updates(number) as line, updating(element, _READER, line):
-                    (self._update_blocks if element.blocked else self._update_elements)(element, line)
+                with lines.updates(number) as line:
+                    line.hold_gradient(min(64, 2 * self.knobs.lanes))
+                    with updating(element, _READER, line):
+                        (self._update_blocks if element.blocked else self._update_elements)(element, line)
+
+    def _find_pages(self, element: Element, number: Value, ahead: Value, last: Value) -> None:
+        """Touch a burst of coming rows. A prefetch stalls until its page is found, but neighbours overlap."""
+        code, lines = self.code, element.lines
+        with code.when((number & (_BURST - 1)).equals(0)), code.loop(0, _BURST) as turn:
+            line = lines.merged((number + ahead + turn).at_most(last))
+            starts = {column: line.start_in(column) for column in lines.streams if column != Column.GRAD}
+            starts |= {lines.columns[name]: line.row for name in element.per_row}
+            for column, start in starts.items():
+                lines.arrays[column].prefetch(start, self.knobs.locality)
 
     def _update_elements(self, element: Element, line: Line) -> None:
         def update(offset: Value, lanes: int) -> None:

@@ -12,6 +12,8 @@ from ..front.graph import Node
 from ..ir.emit import Array, Cell, Value
 from .coefficients import Job
 
+_MOST_HELD = 512  # elements of a summed gradient that wait on the stack
+
 
 class Access:
     """Reaches the arrays with an item for each element, by their columns. This one goes to memory."""
@@ -47,20 +49,36 @@ class Place:
         return noise.Noise(self.line.key, self.line.start + self.offset, self.lanes)
 
     def gradient(self) -> Value:
-        line, code, spec = self.line, self.offset.code, self.line.lines.spec
-        first = storage.widen(self.load(Column.GRAD), spec.grad_dtype).to(spec.compute_dtype)
+        line, code = self.line, self.offset.code
+        first = self._widened(self.load(Column.GRAD))
         if line.more is None:
             return first
         merged = Cell(first)
         with code.when(line.more >= 0):
-            # In float64, so that a row named a million times is as exact as one named twice.
-            total = Cell(first.to("float64"))
-            with code.follow(line.more) as position:
-                addend = line.arrays[Column.GRAD].load(position.get() * line.length + self.offset, self.lanes)
-                total.set(total.get() + storage.widen(addend, spec.grad_dtype).to("float64"))
-                position.set(line.lines.following.load(position.get()))
-            merged.set(total.get().to(first.dtype))
+            if line.held is None:
+                merged.set(self.summed())
+            else:
+                with code.when(line.length <= _MOST_HELD):
+                    merged.set(line.held.load(self.offset, self.lanes))
+                with code.otherwise():
+                    merged.set(self.summed())
         return merged.get()
+
+    def summed(self) -> Value:
+        """A repeated row's gradients, added in float64, so that a million are as exact as two."""
+        line = self.line
+        assert line.more is not None
+        total = Cell(self._widened(self.load(Column.GRAD)).to("float64"))
+        with self.offset.code.follow(line.more) as position:
+            start, following = line.lines.occurrence(position.get())
+            addend = line.arrays[Column.GRAD].load(start + self.offset, self.lanes)
+            total.set(total.get() + self._widened(addend).to("float64"))
+            position.set(following)
+        return total.get().to(line.lines.spec.compute_dtype)
+
+    def _widened(self, gradient: Value) -> Value:
+        spec = self.line.lines.spec
+        return storage.widen(gradient, spec.grad_dtype).to(spec.compute_dtype)
 
 
 @dataclass
@@ -75,6 +93,7 @@ class Line:
     key: Value
     more: Value | None = None  # the next position to merge into the gradient, or -1
     row_values: dict[Node | str, Value] = field(default_factory=dict)  # row means, per-row states by name
+    held: Array | None = None  # the summed gradient, if the row is repeated and short
 
     @property
     def arrays(self) -> dict[int, Array]:
@@ -82,6 +101,19 @@ class Line:
 
     def start_in(self, column: int) -> Value:
         return self.starts.get(column, self.start)
+
+    def hold_gradient(self, lanes: int) -> None:
+        """Sum a repeated row's gradient now, `lanes` at a time, rather than for each vector of each sweep."""
+        code = self.start.code
+        # A target without vectors has little stack, and gains nothing.
+        if self.more is None or code.lowering.evens_first or lanes < 16:
+            return
+        self.held, begin = code.local(self.lines.spec.compute_dtype, _MOST_HELD), code.value(0, "int64")
+        with code.when((self.more >= 0) & (self.length <= _MOST_HELD)):
+            for width in sorted({lanes, lanes // 4, 4, 1}, reverse=True):
+                with code.loop(begin, self.length, width) as offset:
+                    self.held.store(offset, Place(self, offset, width).summed())
+                begin = self.length & -width
 
     def block(self, offset: Value) -> Value:
         """Which scale byte goes with an element."""
@@ -110,15 +142,20 @@ class Lines:
         }
         self.width, self._count, self._key = map(job.words.load, (Column.WIDTH, Column.COUNT, Column.KEY))
         self._rows, self._heads = job.array(Column.ROWS, "int64"), job.array(Column.HEADS, "int64")
-        self.following: Array = job.array(Column.NEXT, "int64")
+        self._links = job.array(Column.NEXT, "int64")
         self._sequential = job.words.load(Column.SEQUENTIAL).differs(0)
         self._packed = job.words.load(Column.PACKED).differs(0)
+
+    def occurrence(self, position: Value) -> tuple[Value, Value]:
+        """Where a position's values start in the gradient, and the next position of its row, or -1."""
+        link = self._links.load(position)
+        bag = link >> 32
+        return (bag > 0).select(bag - 1, position) * self.width, link.to("int32").to("int64")
 
     def merged(self, number: Value) -> Line:
         """The line with its whole gradient."""
         if self.sparse:
-            head = self._heads.load(number)
-            return self._listed(number, head, self.following.load(head), self._key)
+            return self._listed(number, *self.occurrence(self._heads.load(number)), self._key)
         start = number * self.width
         return Line(self, number, (self._count - start).at_most(self.width), start, {}, self._key)
 
@@ -130,13 +167,13 @@ class Lines:
             return
         key = Cell(self._key)
         with self._code.follow(self._heads.load(number)) as position:
-            following = self.following.load(position.get())
-            yield self._listed(number, position.get(), self._sequential.select(-1, following), key.get())
+            start, following = self.occurrence(position.get())
+            yield self._listed(number, start, self._sequential.select(-1, following), key.get())
             position.set(self._sequential.select(following, -1))
             key.set(noise.next_key(key.get()))
 
-    def _listed(self, number: Value, position: Value, more: Value, key: Value) -> Line:
+    def _listed(self, number: Value, gradient: Value, more: Value, key: Value) -> Line:
         row = self._rows.load(number)
         weight = self._packed.select(number, row) * self.width
-        starts = {Column.WEIGHT: weight, Column.GRAD: position * self.width}
+        starts = {Column.WEIGHT: weight, Column.GRAD: gradient}
         return Line(self, row, self.width, row * self.width, starts, key, more)

@@ -22,7 +22,9 @@ class Column:
     # For row gradients a line is one distinct row. These point at int64 arrays:
     ROWS = 10  # line -> row of the parameter
     HEADS = 11  # line -> first position in the gradient that names the row
-    NEXT = 12  # position -> next position that names the same row, or -1
+    # Position -> in the low half, the next position that names the same row, or -1. A positive high half is
+    # the position's bag, from 1: the gradient then has a row for each bag, in place of each position.
+    NEXT = 12
     SEQUENTIAL = 13  # whether each position is an update of its own
     PACKED = 14  # whether WEIGHT holds just the listed rows, line after line
     HEIGHT = ROWS  # a rule on matrices lists none, and has the lines of one matrix here, or 0 for all lines

@@ -39,11 +39,15 @@ def shared(value: _Value) -> _Value:
 class Rows:
     """A row-sparse gradient: `values[i]` belongs to row `indices[i]`.
 
+    With `offsets`, it is the gradient of an embedding bag's sums: `values[b]` belongs to each of the rows
+    `indices[offsets[b] : offsets[b + 1]]`. The last bag's end may be left out.
+
     As a parameter, it is a table whose rows are named by the distinct keys in `indices`.
     """
 
     indices: Any
     values: Any
+    offsets: Any = None
 
 
 @dataclass(slots=True)

@@ -30,6 +30,7 @@ class Module:
     schedules: dict[Spec, dict[str, Any]]  # each with its knobs and their source
     run_time: dict[Spec, list[int]]  # the knobs that each call passes
     sha256: str
+    format: int
 
     @cached_property
     def library(self) -> Any:
@@ -50,7 +51,7 @@ class Module:
     def kernel(self, spec: Spec) -> LoadedKernel:
         group = self.library[f"{spec.name}_group"] if spec.mode == "rows" else None
         jobs, knobs = self.library[f"{spec.name}_jobs"], tuple(self.run_time[spec])
-        return LoadedKernel(self.layouts[spec], jobs, knobs, group, self.path)
+        return LoadedKernel(self.layouts[spec], jobs, knobs, group, self.path, takes_bags=self.format > 1)
 
 
 class Bundle:
@@ -88,7 +89,8 @@ class Bundle:
             for key in ("schedule", "run_time")
         )
         names = entry["target"], entry["given_as"]
-        return Module(*names, requires, path, layouts, schedules, run_time, entry["file"]["sha256"])
+        checksum, found = entry["file"]["sha256"], self._manifest["format"]
+        return Module(*names, requires, path, layouts, schedules, run_time, checksum, found)
 
     @property
     def rules(self) -> list[str]:

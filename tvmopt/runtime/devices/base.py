@@ -21,6 +21,7 @@ class LoadedKernel:
     knobs: tuple[int, ...]
     group: Any  # (indices, index_bytes, count, height, workspace), for row kernels
     library: Path
+    takes_bags: bool
 
 
 class KernelSource(Protocol):
@@ -102,8 +103,14 @@ class Device(Protocol):
         """Copy the listed rows to `flat` or back from it."""
 
     def group(
-        self, kernel: LoadedKernel, indices: View, height: int, keys: KeyIndex | None, label: str
+        self,
+        kernel: LoadedKernel,
+        indices: View,
+        height: int,
+        keys: KeyIndex | None,
+        bags: np.ndarray | None,
+        label: str,
     ) -> Groups:
-        """Check every index, and group them by row."""
+        """Check every index, and group them by row. `bags` are the sizes of runs that share their values."""
 
     def launcher(self, kernel: LoadedKernel, table: np.ndarray) -> Launcher: ...

@@ -94,7 +94,13 @@ class Host:
             words[rows] = staged
 
     def group(
-        self, kernel: LoadedKernel, indices: View, height: int, keys: KeyIndex | None, label: str
+        self,
+        kernel: LoadedKernel,
+        indices: View,
+        height: int,
+        keys: KeyIndex | None,
+        bags: np.ndarray | None,
+        label: str,
     ) -> Groups:
         if keys is not None:
             indices = view_of(rows_of_keys(keys, self.to_host(indices).reshape(-1), label), label)
@@ -105,6 +111,9 @@ class Host:
         result = int(workspace[0])
         if result < 0:
             raise bad_row(label, self.to_host(indices).reshape(-1)[-1 - result], -1 - result, height)
+        if bags is not None:  # see Column.NEXT
+            halves = workspace[1 + 2 * count : 1 + 3 * count].view(np.int32)
+            halves[1::2] = np.arange(1, len(bags) + 1, dtype=np.int32).repeat(bags)
         return Groups(result, address + 8, address + 8 + 8 * count, address + 8 + 16 * count, workspace)
 
     def launcher(self, kernel: LoadedKernel, table: np.ndarray) -> _Launcher:

@@ -91,9 +91,7 @@ class Parameter:
         self.shape, self.dtype, self.device_id = view.shape, view.dtype, view.device
         self.size, self.device = shared(view.size), device_for(view.device)
         self.weight_view()
-        self.keys: KeyIndex | None = (
-            key_index(weight.indices, view, self.label) if isinstance(weight, Rows) else None
-        )
+        self.keys: KeyIndex | None = key_index(weight, view, self.label) if isinstance(weight, Rows) else None
         self.weights, self._state, self._switches = (
             weight_format(view.dtype, storage.weights),
             storage.state,

@@ -14,7 +14,7 @@ from ..errors import InvalidTypeError, InvalidValueError, RowIndexError
 _MOST_INDICES = 1 << 31  # what the kernels' hash table can address
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Cells(Rows):
     """A gradient that is sparse in several leading axes. It lists rows of the parameter seen as `table`."""
 
@@ -30,7 +30,8 @@ class Cells(Rows):
             named = tuple(coordinates[:, outside.argmax()].tolist())
             raise RowIndexError(f"{label} names the element {named}, expected one within {sizes}")
         steps = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)
-        return cls(steps @ coordinates, gradient._values(), coordinates, (math.prod(sizes), *rest))
+        table = (math.prod(sizes), *rest)
+        return cls(steps @ coordinates, gradient._values(), coordinates=coordinates, table=table)
 
     def within(self, weight: View) -> tuple[View, np.ndarray]:
         """A table with a row at each item of a strided weight, and the rows at which the cells lie."""
@@ -70,24 +71,50 @@ def index_view(indices: Any, label: str) -> View:
     return view
 
 
-def check_values_shape(values: View, indices: View, shape: tuple[int, ...], label: str) -> None:
+def check_values_shape(values: View, listed: tuple[int, ...], shape: tuple[int, ...], label: str) -> None:
+    """`listed` is the shape of what has a row of values each: the indices, or the bags."""
     if not shape:
         raise InvalidValueError(f"{label} is Rows, but the parameter is a scalar and has none")
-    expected = indices.shape + shape[1:]
-    if values.shape not in (expected, (indices.size, *shape[1:])) and (indices.size or values.size):
+    expected, count = listed + shape[1:], math.prod(listed)
+    if values.shape not in (expected, (count, *shape[1:])) and (count or values.size):
         raise InvalidValueError(f"{label} has values of shape {values.shape}, expected {expected}")
 
 
-def key_index(indices: Any, table: View, label: str) -> KeyIndex:
-    view = index_view(indices, f"the keys of {label}")
+def bag_sizes(offsets: Any, values: View, indices: View, label: str) -> np.ndarray:
+    """How many indices each bag has. The number of values tells whether the offsets end with the total."""
+    view, bags = index_view(offsets, label := f"the offsets of {label}"), math.prod(values.shape[:1])
+    if view.shape not in ((bags,), (bags + 1,)):
+        raise InvalidValueError(
+            f"{label} have shape {view.shape}, expected {bags} or {bags + 1} for {bags} bags"
+        )
+    if bags >= _MOST_INDICES:
+        raise InvalidValueError(f"{label} name {bags} bags, expected fewer than 2^31")
+    bounds = np.full(bags + 1, indices.size)
+    bounds[: view.size] = device_for(view.device).to_host(view)
+    if bounds[0] != 0 or bounds[-1] != indices.size:
+        raise InvalidValueError(
+            f"{label} cover indices {bounds[0]} to {bounds[-1]}, expected all of them, 0 to {indices.size}"
+        )
+    if (falls := bounds[1:] < bounds[:-1]).any():
+        bag = falls.argmax()
+        raise InvalidValueError(
+            f"{label} make bag {bag} run from {bounds[bag]} to {bounds[bag + 1]}, expected them never to fall"
+        )
+    return np.diff(bounds)
+
+
+def key_index(rows: Rows, table: View, label: str) -> KeyIndex:
+    if rows.offsets is not None:
+        raise InvalidValueError(f"{label} has offsets, which only a gradient can have")
+    view = index_view(rows.indices, f"the keys of {label}")
     if len(view.shape) != 1 or view.shape != table.shape[:1]:
         raise InvalidValueError(
             f"the keys of {label} have shape {view.shape}, expected {table.shape[:1]}, one a row"
         )
     keys = device_for(view.device).to_host(view).astype(np.int64)
-    rows = np.argsort(keys)
-    keys = keys[rows]
+    order = np.argsort(keys)
+    keys = keys[order]
     repeated = keys[1:][keys[1:] == keys[:-1]]
     if repeated.size:
         raise InvalidValueError(f"{label} has the key {repeated[0]} twice, expected distinct keys")
-    return KeyIndex(keys, rows)
+    return KeyIndex(keys, order)

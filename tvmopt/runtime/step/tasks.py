@@ -9,9 +9,9 @@ from ..abi.spec import Layout
 from ..arrays.overlap import Access, check_distinct_elements
 from ..arrays.views import View, device_name, view_of
 from ..devices.base import Groups, LoadedKernel
-from ..errors import InvalidTypeError, InvalidValueError
+from ..errors import InvalidTypeError, InvalidValueError, MissingKernelError
 from ..state.parameter import Parameter
-from ..state.rows import Cells, as_rows, check_values_shape, index_view
+from ..state.rows import Cells, as_rows, bag_sizes, check_values_shape, index_view
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Task:
             return self.weight, self.groups
         (table, rows), label = self.cells.within(self.weight), self.parameter.label
         return table, self.parameter.device.group(
-            self.kernel, view_of(rows, label), table.shape[0], None, label
+            self.kernel, view_of(rows, label), table.shape[0], None, None, label
         )
 
     @property
@@ -79,15 +79,20 @@ def checked(
         indices = index_view(rows.indices, f"the indices of {label}")
         cells = rows if isinstance(rows, Cells) else None
         shape = cells.table if cells else parameter.shape
-        check_values_shape(view, indices, shape, label)
+        bags = None if rows.offsets is None else bag_sizes(rows.offsets, view, indices, label)
+        check_values_shape(view, indices.shape if bags is None else bags.shape, shape, label)
         if indices.device != parameter.device_id and device_name(parameter.device_id) == "cpu":
             raise InvalidValueError(
                 f"the indices of {label} are on {device_name(indices.device)}, expected cpu"
             )
         kernel = parameter.kernel(present, view.dtype, "rows")
+        if bags is not None and not kernel.takes_bags:
+            raise MissingKernelError(
+                f"{label} has offsets, but {kernel.library.parent} is too old for them; build it again"
+            )
         if cells and shape[:1] != parameter.shape[:1]:
             _check_takes_cells(parameter, kernel.layout, label)
-        groups = parameter.device.group(kernel, indices, shape[0], parameter.keys, label)
+        groups = parameter.device.group(kernel, indices, shape[0], parameter.keys, bags, label)
         return Task(index, parameter, kernel, weight, view, None, groups, cells)
     if parameter.keys is not None:
         raise InvalidTypeError(f"{label} is dense, expected Rows, since the parameter is a keyed table")

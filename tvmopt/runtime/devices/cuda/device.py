@@ -65,11 +65,17 @@ class Gpu(Memory):
             driver.check(_move_function(kernel.library)(move.ctypes.data, stream), "copying a strided array")
 
     def group(
-        self, kernel: LoadedKernel, indices: View, height: int, keys: KeyIndex | None, label: str
+        self,
+        kernel: LoadedKernel,
+        indices: View,
+        height: int,
+        keys: KeyIndex | None,
+        bags: np.ndarray | None,
+        label: str,
     ) -> Groups:
         """On the host, which must see every index before the first write anyway."""
         indices = indices if indices.device == CPU else view_of(self.to_host(indices), label)
-        found = HOST.group(kernel, indices, height, keys, label)
+        found = HOST.group(kernel, indices, height, keys, bags, label)
         lists = self.allocate(3 * 8 * indices.size)
         self.write(lists, found.owner[1 : 1 + 3 * indices.size])
         rows, heads, following = (lists.address + 8 * indices.size * place for place in range(3))

@@ -11,7 +11,7 @@ from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.signature import tupled
 from ..runtime.abi.spec import Spec
 from ..runtime.errors import FormatError
-from ..runtime.files import check_format, replacing, reported
+from ..runtime.files import check_format, read_up_to, replacing, reported
 
 FORMAT = 1
 _KIND = "tvmopt tuning log"
@@ -59,8 +59,8 @@ class Log:
 @contextmanager
 def opened(path: Path, kind: str, newest: int, remedy: str) -> Iterator[dict[str, Any]]:
     """The fields of a JSON file of this kind. What goes wrong in the block is put down to the file."""
-    with reported("read", path), path.open("rb") as file:
-        data = file.read(_LARGEST + 1)
+    with reported("read", path):
+        data = read_up_to(path, _LARGEST)
     try:
         expect(len(data) <= _LARGEST, "it is larger than the limit of 64 MiB")
         content = json.loads(data)

@@ -11,7 +11,7 @@ from typing import Any, Never
 from ..runtime.abi.signature import parse_flag
 from ..runtime.abi.spec import DUPLICATES, choice
 from ..runtime.errors import Error, InvalidTypeError, InvalidValueError, RuleError, unknown
-from ..runtime.files import parse_path, reported
+from ..runtime.files import parse_path, read_up_to, reported
 from .contract import Rule, States, as_names, declare
 
 _LARGEST_FILE = 1 << 20
@@ -94,8 +94,8 @@ def find(wanted: str | os.PathLike[str] | Rule) -> Rule:
 
 
 def _from_file(path: Path, name: str) -> Rule:
-    with reported("read the rule file", path), path.open("rb") as file:
-        source = file.read(_LARGEST_FILE + 1)
+    with reported("read the rule file", path):
+        source = read_up_to(path, _LARGEST_FILE)
     if len(source) > _LARGEST_FILE:
         raise RuleError(f"{path} is larger than the limit of 1 MiB for a rule file")
     # Listed as a module, since dataclasses look up the one that defines them.

@@ -32,6 +32,13 @@ def reported(action: str, path: Path | str) -> Iterator[None]:
         raise FileError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
+def read_up_to(path: Path, limit: int) -> bytes:
+    """All of a file, or more than `limit` bytes of it."""
+    with path.open("rb") as file:
+        # Python sets aside all that it is asked for. A pipe has no size.
+        return file.read(min(os.fstat(file.fileno()).st_size or limit, limit) + 1)
+
+
 def resolved(path: Path) -> Path:
     """`Path.resolve`, for which a loop of links is a RuntimeError or nothing, by Python's version."""
     with suppress(FileNotFoundError):

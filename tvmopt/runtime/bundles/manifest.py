@@ -12,7 +12,7 @@ from typing import Any
 
 from ..abi.passes import passes_for
 from ..errors import FileError, FormatError
-from ..files import check_format, reported
+from ..files import check_format, read_up_to, reported
 
 NAME = "manifest.json"
 FORMAT = 2
@@ -51,8 +51,8 @@ def locked(folder: Path, writing: bool = False) -> Iterator[None]:
 
 
 def _bytes(folder: Path) -> bytes:
-    with reported("read the bundle's manifest", folder / NAME), (folder / NAME).open("rb") as file:
-        return file.read(_LARGEST + 1)
+    with reported("read the bundle's manifest", folder / NAME):
+        return read_up_to(folder / NAME, _LARGEST)
 
 
 def is_ours(folder: Path) -> bool:

@@ -180,7 +180,7 @@ class Checked:
             bound = self.tolerance * np.abs(values) + sum(np.abs(nudge[name] - values) for nudge in nudges)
             bound = bound + self.tolerance * sum(np.abs(held[name]) for held in passing)
             bound = bound + self.rounding(name, values, after)
-            if name == "weight" and ref.rule in ("lamb", "lars"):
+            if name == "weight" and ref.rule in ("lamb", "lars", "adafactor", "transformers.adafactor"):
                 # Their steps scale with the weight, so a nudge hides this term.
                 bound = bound + self.tolerance * np.abs(float64(before[name]))
             assert_within(after[name], values, bound, f"{ref.rule} {name} at step {ref.steps}")

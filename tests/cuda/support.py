@@ -80,9 +80,20 @@ class Mirrored:
 
     def step(self, grads, **options):
         taken = bool(self._opt.step([moved(self._gpu, grad) for grad in grads], **options))
+        self._copy_back()
+        return taken
+
+    def eval(self):
+        self._opt.eval()
+        self._copy_back()
+
+    def train(self):
+        self._opt.train()
+        self._copy_back()
+
+    def _copy_back(self):
         for weight, copy in zip(self._params, self._copies, strict=True):
             weight[...] = self._gpu.get(copy)
-        return taken
 
 
 def mirrored(gpu, rule, params, **options):

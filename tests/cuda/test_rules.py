@@ -1,13 +1,19 @@
 """Every rule, weight format and state format, against float64."""
 
+import functools
+
 import numpy as np
 import pytest
 
+import tvmopt
 from tests.compiler.stages.nested import nested_rule, nested_step
 from tests.cuda.support import EIGHT_BIT, SAMPLE, checked, mirrored
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, bfloat16, normal, state_of
 from tests.reference import CASES
 from tests.rules import random_expressions
+from tests.rules.language import own
+from tests.rules.language.test_joint import check_prodigy
+from tests.rules.language.test_swap import check_swaps, trained
 from tvmopt import rules
 
 
@@ -89,6 +95,35 @@ def test_reductions_nest(gpu, rng):
     expected, _, _ = nested_step(weight, grad, 0, 0)
     mirrored(gpu, nested_rule(), [weight]).step([grad])
     np.testing.assert_allclose(weight, expected, rtol=0, atol=1e-18)
+
+
+def test_columns_nest_in_a_stack_of_matrices(gpu, rng):
+    weight, grad = (normal(rng, (2, 70, 291), np.float64) for _ in range(2))
+    expected, _ = own.woven_step(weight, grad, 0.5)
+    mirrored(gpu, own.woven(), [weight]).step([grad])
+    np.testing.assert_allclose(weight, expected, rtol=1e-11)
+
+
+@pytest.mark.slow
+def test_one_sum_spans_kernels(gpu, rng):
+    check_prodigy(functools.partial(mirrored, gpu), rng, [np.float32, bfloat16, np.float32])
+
+
+@pytest.mark.slow
+def test_one_sum_spans_devices(gpu, rng):
+    weights, grads = ([normal(rng, 300) for _ in range(2)] for _ in range(2))
+    placed = [gpu.put(weights[0]), weights[1].copy()]
+    host, mixed = (tvmopt.create("prodigy", each, d0=0.01) for each in (weights, placed))
+    for _ in range(5):
+        host.step(grads)
+        mixed.step([gpu.put(grads[0]), grads[1]])
+    np.testing.assert_allclose([gpu.get(placed[0]), placed[1]], weights, atol=1e-5)
+    assert state_of(mixed)["d"] == state_of(mixed, 1)["d"] > 0.02
+
+
+@pytest.mark.slow
+def test_swaps_include_the_hidden_bits(gpu, rng):
+    check_swaps(*trained(rng, "split", functools.partial(mirrored, gpu)))
 
 
 def test_a_nan_stays_one_and_spares_its_block(gpu):

@@ -44,6 +44,7 @@ class Case:
         rule = registry.find(self.rule)
         values = {name: self.options.get(name, x.default) for name, x in rule.signature.options.items()}
         given = {name for name, hyper in rule.signature.hypers.items() if hyper.switch == "given"}
+        values |= {name: len(self.shape) >= least for name, least in rule.signature.ranks.items()}
         on = [x for x in rule.signature.structural if (values[x] is not None if x in given else values[x])]
         formats = self.dtype, self.dtype, self.weights, self.state
         return describe(rule, Spec(rule.name, tuple(sorted(on)), *formats, self.mode))
@@ -69,7 +70,7 @@ class Case:
         settings = [
             f"hyper.{key}{f'[{i}]' * isinstance(value, tuple)} = {float(part)!r};"
             for key, value in self.options.items()
-            if key in signature.hypers
+            if key in signature.hypers and value is not None
             for i, part in enumerate(np.ravel(value))
         ]
         stores = [

@@ -58,7 +58,7 @@ def test_a_nan_gradient_reaches_its_weight_and_no_other(rule, rng):
     expected = np.isnan(grad)
     if rule == "rowwise_adagrad":
         expected[3] = True
-    if rule == "lamb":
+    if rule in ("lamb", "prodigy", "adafactor", "transformers.adafactor"):
         expected[:] = True
     np.testing.assert_array_equal(np.isnan(weight), expected)
 
@@ -73,7 +73,9 @@ def test_an_infinite_weight_stays_infinite_without_decay(rule):
 def torch_cases():
     names = ["sgd", "adam", "adamw", "amsgrad", "adamax", "nadam", "radam", "adagrad", "adadelta", "rmsprop"]
     return [
-        (rule, options) for rule in [*names, "sparse_adam", "asgd", "rprop"] for options in [{}, *CASES[rule]]
+        (rule, options)
+        for rule in [*names, "sparse_adam", "asgd", "rprop", "adafactor"]
+        for options in [{}, *CASES[rule]]
     ]
 
 

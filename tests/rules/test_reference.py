@@ -22,8 +22,10 @@ def assert_agree(ref, peer):
 @pytest.mark.parametrize("rule", CLASSES)
 def test_dense(rule):
     rng = np.random.default_rng(0)
-    for options in [{}, *reference.CASES[rule]]:
+    for options in map(dict, [{}, *reference.CASES[rule]]):
         weight = rng.normal(size=(6, 5))
+        if rule == "adafactor" and "eps" not in options:
+            options["eps"] = (2.0**-23, 1e-3)  # torch's default follows the dtype
         ref, peer = reference.Reference(rule, weight, **options), Unfused(rule, weight, **options)
         for step in range(12):
             grad = rng.normal(size=weight.shape) * 0.7**step

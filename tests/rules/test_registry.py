@@ -45,7 +45,8 @@ def test_keywords_and_defaults_are_torch_s():
 
 def table_row(rule):
     keywords = ", ".join(f"{name}={value!r}".replace("e-0", "e-") for name, value in defaults(rule).items())
-    states = ", ".join(rule.states(set(rule.signature.structural)))
+    on = set(rule.signature.structural)
+    states = ", ".join({**rule.states(on), **rule.states(on - set(rule.signature.ranks))})
     return [f"`{rule.name}`", rule.signature.summary, f"`{keywords}`", f"`{states}`"]
 
 

@@ -14,6 +14,7 @@ CLASSES = {
     "adadelta": "Adadelta",
     "rmsprop": "RMSprop",
     "sparse_adam": "SparseAdam",
+    "adafactor": "Adafactor",
     "asgd": "ASGD",
     "rprop": "Rprop",
 }

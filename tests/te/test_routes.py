@@ -1,6 +1,7 @@
 """Every rule's definition under each of TVM's ways to schedule it. The default run takes a seeded sample."""
 
 import random
+import re
 import subprocess
 
 import numpy as np
@@ -35,7 +36,7 @@ def definition(rule, options, shape=SHAPE, *args, **keywords):
     return tvmopt.te.prim_func(rule, shape, *args, **keywords, **tvmopt.te.switches(rule, **options))
 
 
-@cases(8, always=("lamb", "nadam", "rowwise_adagrad", "sgd", "adagrad"))
+@cases(8, always=("lamb", "nadam", "rowwise_adagrad", "sgd", "adagrad", "adafactor"))
 def test_under_a_hand_schedule(rule, options):
     routes.check_steps(routes.compiled(routes.by_hand(definition(rule, options))), rule, options, SHAPE)
 
@@ -53,6 +54,14 @@ def test_any_shape(rule, shape):
     options = CASES[rule][0]
     func = definition(rule, options, shape)
     routes.check_steps(routes.compiled(func), rule, options, shape, steps=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(), (13,), (1, 5), (5, 1), (2, 1, 3, 1)], ids=str)
+@pytest.mark.parametrize("rule", ["adafactor", "transformers.adafactor"])
+def test_columns_of_any_shape(rule, shape):
+    options = CASES[rule][0]
+    routes.check_steps(routes.compiled(definition(rule, options, shape)), rule, options, shape, steps=2)
 
 
 @cases(1, always=())
@@ -86,5 +95,5 @@ def test_fused_in_relax(rule, options):
     inputs = [weight, weight, *states.values(), tvmopt.te.hyper(rule, **options), np.ones(1)]
     mod, call = routes.fused_in_relax(rule, inputs, tvmopt.te.switches(rule, **options), list(states))
     kernels = [function for function in mod.functions.values() if isinstance(function, tvm.tirx.PrimFunc)]
-    assert len(kernels) == 1 + any("tensor_sum" in x.script() or "row_mean" in x.script() for x in kernels)
+    assert len(kernels) == 1 + any(re.search("(tensor|global)_sum|row_mean", x.script()) for x in kernels)
     routes.check_steps(call, rule, options, SHAPE)

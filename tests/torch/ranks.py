@@ -30,7 +30,7 @@ from tests.torch.pairs import (
     through_file,
     train,
 )
-from tvmopt.torch import LAMB, AdamW, RowwiseAdagrad
+from tvmopt.torch import LAMB, Adafactor, AdamW, Prodigy, RowwiseAdagrad, ScheduleFreeAdamW
 
 NOISY = {"lr": 0.01, "weights": "stochastic", "state": "8bit"}
 CLIPPED = {"lr": 0.01, "max_grad_norm": 0.5, "skip_nonfinite": True}
@@ -93,6 +93,23 @@ def ddp_replicas_stay_identical_under_stochastic_rounding(folder):
     dist.all_gather_object(both, (whole(model.parameters()), opt.state_dict()["state"]))
     assert_identical(*both)
     assert not torch.equal(both[0][0][0], network(torch.bfloat16)[0].weight)
+
+
+@check
+def prodigy_has_one_estimate_and_schedule_free_swaps_shards(folder):
+    for kind, options in (Prodigy, {"d0": 1e-3}), (ScheduleFreeAdamW, {}):
+        models = network(), sharded(), DistributedDataParallel(network())
+        zero = ZeroRedundancyOptimizer(models[2].parameters(), kind, **options)
+        optimizers = *(kind(model.parameters(), **options) for model in models[:2]), zero
+        for model, opt in zip(models, optimizers, strict=True):
+            fit(model, opt, [0] * 5)
+        close(whole(models[2].parameters()), whole(models[0].parameters()))
+        for opt in optimizers[:2]:
+            opt.eval()
+            assert opt.param_groups[0].get("d", 1) > 2e-3
+        close(whole(models[1].parameters()), whole(models[0].parameters()))
+    with pytest.raises(tvmopt.Error, match="adafactor .* is sharded"):
+        fit(models[1], Adafactor(models[1].parameters()), [0])
 
 
 @check

@@ -18,6 +18,7 @@ HEAD = """\
 # fmt: off
 # mypy: disable-error-code="override"
 import os
+from math import inf
 from typing import Literal, TypeAlias
 
 import torch

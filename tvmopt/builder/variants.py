@@ -132,6 +132,9 @@ class Variants:
 
 def _conflict(rule: Signature, on: tuple[str, ...]) -> str | None:
     """Why no optimizer can have just these switches on, if that is so."""
+    for name, other in itertools.permutations(rule.ranks, 2):
+        if name in on and other not in on and rule.ranks[name] >= rule.ranks[other]:
+            return f"{name} needs {other}"
     for name, switch in rule.switches.items():
         if name not in on:
             continue

@@ -49,7 +49,7 @@ def _report(rule: Rule) -> dict[str, Any]:
         "states": [
             {
                 "name": name,
-                "per": ("row" if state.per_row else "element") if isinstance(state, State) else "tensor",
+                "per": state.per if isinstance(state, State) else "tensor",
                 "initial": state.initial,
                 "switch": needs.get(name),
             }
@@ -71,6 +71,7 @@ def _domain(option: Hyper | Switch) -> str:
     if isinstance(option, Hyper):
         return option.domain
     conditions = [*(f"{name} != 0" for name in option.needs), *(f"{name} = 0" for name in option.excludes)]
+    conditions += [f"{name} = None" for name in option.replaces]
     return "True or False" + (f"; needs {' and '.join(conditions)}" if conditions else "")
 
 

@@ -80,7 +80,8 @@ def _specs(rule: Rule, selection: Selection, rounded: bool) -> list[Spec]:
     from .. import te
     from ..builder.variants import Variants
 
-    selection = replace(selection, switches=te.switches(rule) | selection.switches)
+    defaults = te.switches(rule) | dict.fromkeys(rule.signature.ranks, True)
+    selection = replace(selection, switches=defaults | selection.switches)
     if rounded and {"bfloat16", "float16"} & {*(selection.dtypes or ())}:
         selection = replace(selection, weights=["nearest"])
     mode = "rows" if selection.rows else "dense"
@@ -90,7 +91,7 @@ def _specs(rule: Rule, selection: Selection, rounded: bool) -> list[Spec]:
 def _definition(rule: Rule, spec: Spec, shape: list[int]) -> str:
     from .. import te
 
-    switches = {name: name in spec.switches for name in rule.signature.structural}
+    switches = {name: name in spec.switches for name in te.switches(rule)}
     return te.prim_func(
         rule, shape, spec.dtype, grad_dtype=spec.grad_dtype, state=spec.state, **switches
     ).script()

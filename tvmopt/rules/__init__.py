@@ -1,7 +1,7 @@
 """Write an update rule once, and get every storage format, row gradients, tuning and bundles."""
 
 from ..runtime.abi.signature import Hyper, Rank, Switch
-from . import adam, adaptive, ftrl, muon, mxnet, sgd, sign_based  # noqa: F401  (they register themselves)
+from . import adafactor, adam, adaptive, ftrl, muon, mxnet, self_tuning, sgd, sign_based  # noqa: F401
 from .contract import Rule, Scalar, State
 from .ops import (
     assigned,
@@ -9,9 +9,12 @@ from .ops import (
     average,
     bounded,
     clip,
+    column_mean,
     cos,
+    epsilon,
     exp,
     floor,
+    global_sum,
     log,
     matrix_shape,
     maximum,
@@ -41,9 +44,12 @@ __all__ = [
     "average",
     "bounded",
     "clip",
+    "column_mean",
     "cos",
+    "epsilon",
     "exp",
     "floor",
+    "global_sum",
     "log",
     "matrix_shape",
     "maximum",

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..runtime.abi.options import OPTIONS
 from ..runtime.abi.signature import Hyper, Rank, Signature, Switch, parse_flag, parse_number
-from ..runtime.abi.spec import LOW, MASTER
+from ..runtime.abi.spec import LOW, MASTER, MODE
 from ..runtime.errors import Error, InvalidValueError, RuleError
 
 _MOST_DECLARED = 64
@@ -41,7 +41,8 @@ class State:
     `initial` is a number or the name of a hyperparameter. `nonnegative` gives 8-bit formats the sign bit
     for range. A running `maximum` rounds to nearest, since it would collect the noise of stochastic
     rounding. `min_bits` keeps it wider than `state=` asks. `plain_half` stores float16 as a plain cast.
-    A `wide_range` state would underflow float16, and gets bfloat16 in its place.
+    A `wide_range` state would underflow float16, and gets bfloat16 in its place. One `from_weight`
+    starts as the weight of the first step, and is never narrower than float32.
     """
 
     initial: float | str = 0.0
@@ -52,6 +53,12 @@ class State:
     per_row: bool = False
     plain_half: bool = False
     wide_range: bool = False
+    per_column: bool = False
+    from_weight: bool = False
+
+    @property
+    def per(self) -> str:
+        return "row" if self.per_row else "column" if self.per_column else "element"
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,15 @@ class Widened(State):
 
 @dataclass(frozen=True)
 class Scalar:
-    """One float64 value that the rule keeps for each parameter."""
+    """One float64 value that the rule keeps for each parameter or, if `shared`, for all of them."""
 
     initial: float = 0.0
+    _: KW_ONLY
+    shared: bool = False
 
 
 States = Mapping[str, State | Scalar]
+Swap = tuple[Callable[..., Any], Callable[..., Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +90,7 @@ class Rule:
     function: Callable[..., Any]
     declared: States | Callable[[Set[str]], States]
     rows: bool = True  # whether it has a meaning for row gradients
+    swap: Swap | None = None  # gives the weight to evaluate, and the weight to train
 
     @property
     def name(self) -> str:
@@ -97,7 +108,7 @@ class Rule:
             raise RuleError(
                 f"rule {self.name}: its states are a function of the set of switches, which raised {error!r}"
             ) from error
-        _check_names(self.name, "state", states, _RESERVED_STATES)
+        _check_names(self.name, "state", states, _RESERVED_STATES | ({MODE} if self.swap else set()))
         for name, state in states.items():
             if not isinstance(state, State | Scalar):
                 raise RuleError(
@@ -112,6 +123,10 @@ class Rule:
                     f"rule {self.name}: state {name!r} starts at {state.initial!r}, "
                     "expected a finite number or, for a State, the name of a hyperparameter"
                 )
+            if isinstance(state, State) and state.per_row + state.per_column + state.from_weight > 1:
+                raise RuleError(
+                    f"rule {self.name}: state {name!r} may be only one of per_row, per_column and from_weight"
+                )
             if isinstance(state, State) and state.min_bits not in (8, 16, 32):
                 raise RuleError(
                     f"rule {self.name}: state {name!r} has min_bits={state.min_bits!r}, expected 8, 16 or 32"
@@ -119,7 +134,7 @@ class Rule:
         return {
             name: state if isinstance(state.initial, str) else replace(state, initial=float(state.initial))
             for name, state in states.items()
-        }
+        } | ({MODE: Scalar(1.0)} if self.swap else {})
 
     def _can_start_at(self, state: State | Scalar) -> bool:
         if isinstance(state.initial, str):
@@ -139,7 +154,11 @@ def declare(
     duplicates: str,
     rows: bool,
     keepdims: bool,
+    joint: bool,
+    swap: Swap | None,
 ) -> Rule:
+    if swap is not None and not (isinstance(swap, tuple | list) and [*map(callable, swap)] == [True, True]):
+        raise RuleError(f"rule {name}: swap must be two functions of w, s and h, to evaluate and to train")
     for word in (name, *aliases):
         if not re.fullmatch(r"[a-z][a-z0-9_.]{0,63}", word):
             raise RuleError(
@@ -158,16 +177,21 @@ def declare(
         )
     ranks = {key: value.at_least for key, value in hypers.items() if isinstance(value, Rank)}
     for key, least in ranks.items():
-        if type(least) is not int or least < 1:
-            raise RuleError(f"rule {name}: {key} is Rank({least!r}), expected a whole number from 1")
+        if type(least) is not int or least < 2:
+            raise RuleError(f"rule {name}: {key} is Rank({least!r}), expected a whole number from 2")
     options = {key: _option(name, key, value) for key, value in hypers.items() if key not in ranks}
     summary = (inspect.getdoc(function) or "").partition("\n")[0][:_LONGEST_SUMMARY]
-    signature = Signature(name, summary, options, aliases, duplicates, ranks, keepdims)
+    signature = Signature(name, summary, options, aliases, duplicates, ranks, keepdims, joint, bool(swap))
     for key, switch in signature.switches.items():
-        for other in (*switch.needs, *switch.excludes):
+        numbers = [other for other in switch.needs if other not in list(signature.switches)]
+        for other in (*numbers, *switch.excludes, *switch.replaces):
             if not isinstance(other, str) or other not in signature.hypers:
                 raise RuleError(f"rule {name}: switch {key!r} names {other!r}, which is not a hyperparameter")
-    declared = Rule(signature, function, states, rows)
+            if other in switch.replaces and (
+                not signature.hypers[other].optional or other in signature.structural
+            ):
+                raise RuleError(f"rule {name}: switch {key!r} may only replace a Hyper(optional=True)")
+    declared = Rule(signature, function, states, rows, swap)
     declared.states(set(signature.structural))
     return declared
 
@@ -185,9 +209,8 @@ def _option(rule: str, name: str, value: Any) -> Hyper | Switch:
     try:
         if isinstance(value, Switch):
             default = parse_flag(f"the default of {name}", value.default)
-            return Switch(
-                default, needs=as_names("needs", value.needs), excludes=as_names("excludes", value.excludes)
-            )
+            kinds = ("needs", "excludes", "replaces")
+            return Switch(default, **{kind: as_names(kind, getattr(value, kind)) for kind in kinds})
         if value is None:
             return Hyper(None, optional=True, switch="given")
         return _hyper(name, value if isinstance(value, Hyper) else Hyper(value))
@@ -206,7 +229,7 @@ def _hyper(name: str, hyper: Hyper) -> Hyper:
         )
         return plain
     if isinstance(default, tuple | list) and len(default):
-        default = tuple(parse_number(label, part) for part in default)
+        default = tuple(part if part is None else parse_number(label, part) for part in default)
     elif default is not None and not isinstance(default, bool):
         default = parse_number(label, default)
         default = int(default) if hyper.whole and default.is_integer() else default

@@ -19,7 +19,7 @@ def _powers(total: Expr, added: Expr, power: Expr | None) -> tuple[Expr, Expr]:
 
 @rule(
     hypers={
-        "lr": Hyper(1e-3, above=0),
+        "lr": nonnegative(1e-3),
         "learning_rate_power": Hyper(None, high=0, optional=True, switch="given"),  # None for -0.5
         "initial_accumulator_value": nonnegative(0.1),
         "l1_regularization_strength": nonnegative(0.0),
@@ -41,4 +41,6 @@ def ftrl(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
     curvature = new * (1 / h.lr) + (h.beta / h.lr + 2 * h.l2_regularization_strength)
     l1 = h.l1_regularization_strength
     weight = where(abs(linear) <= l1, 0, (clip(linear, -l1, l1) - linear) / curvature)
-    return assigned(weight), {"accumulator": s.accumulator + g * g, "linear": linear}
+    going = h.lr > 0  # a warm-up may start at 0, which nothing can be divided by
+    states = {"accumulator": s.accumulator + g * g, "linear": linear}
+    return assigned(where(going, weight, w)), {name: where(going, x, s[name]) for name, x in states.items()}

@@ -22,6 +22,9 @@ class Recorder(Protocol):
     def count(self) -> None:
         """Called for each operation. It raises past the limit."""
 
+    def next_pooled(self) -> int:
+        """Numbers the sums over all tensors, so that a rule's kernels agree on which is which."""
+
     def for_tvm(self, symbol: "Symbol") -> Any:
         """The TE variable that stands for `symbol` in a call to one of TVM's functions."""
 
@@ -248,6 +251,21 @@ def row_mean(x: Expr) -> Expr:
     In a rule on matrices it is the mean along the last axis.
     """
     return call("row_mean", x)
+
+
+def column_mean(x: Expr) -> Expr:
+    """The mean along the last axis but one. It makes the rule one on matrices, and costs a read pass."""
+    return call("column_mean", x)
+
+
+def global_sum(x: Expr) -> Expr:
+    """The sum over all tensors that take the step, and over their shards. It costs a read pass."""
+    return call("global_sum", x, recorder.get().next_pooled())
+
+
+def epsilon() -> Expr:
+    """The gap between 1 and the next number, in the precision that the kernel computes in."""
+    return Symbol("tensor", key="epsilon")
 
 
 def matrix_shape() -> tuple[Expr, Expr]:

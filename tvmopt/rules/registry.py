@@ -12,7 +12,7 @@ from ..runtime.abi.signature import parse_flag
 from ..runtime.abi.spec import DUPLICATES, choice
 from ..runtime.errors import Error, InvalidTypeError, InvalidValueError, RuleError, unknown
 from ..runtime.files import parse_path, read_up_to, reported
-from .contract import Rule, States, as_names, declare
+from .contract import Rule, States, Swap, as_names, declare
 
 _LARGEST_FILE = 1 << 20
 _FILE_MODULE = "<tvmopt rule file>"
@@ -36,12 +36,15 @@ def rule(
     duplicates: str = "sum",
     rows: bool = True,
     keepdims: bool = False,
+    joint: bool = False,
+    swap: Swap | None = None,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Declare and register `function(w, g, s, h)`, which returns the amount to subtract and the new states.
 
     `hypers` maps names to a `Hyper`, a `Switch`, a `Rank` or a plain default. `states` maps names to a
     `State` or a `Scalar`; it may be a function of the set of switches that are on. `rows=False` refuses row
-    gradients. With `keepdims`, a state for each row or column has the weight's rank.
+    gradients. With `keepdims`, a state for each row or column has the weight's rank. A `joint` rule may
+    use `global_sum` and shared scalars. `swap` has two functions of (w, s, h), for `eval()` and `train()`.
     """
     if misplaced:
         raise RuleError("write @rule() or @rule(hypers=..., states=...), with brackets and keywords")
@@ -50,8 +53,8 @@ def rule(
         words = (name or getattr(function, "__name__", ""), *as_names("aliases", aliases))
         own_name, *others = (str(word).lower() for word in words)
         policy = choice("duplicates", duplicates, DUPLICATES)
-        flags = parse_flag("rows", rows), parse_flag("keepdims", keepdims)
-        made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy, *flags)
+        flags = parse_flag("rows", rows), parse_flag("keepdims", keepdims), parse_flag("joint", joint)
+        made = declare(function, own_name, hypers or {}, states or {}, tuple(others), policy, *flags, swap)
         for word in (own_name, *others):
             if not made.built_in and word in RESERVED:
                 raise RuleError(f"rule name {word!r} belongs to a built-in rule; choose another")

@@ -18,6 +18,7 @@ from .process.signals import Uninterrupted
 from .state import checkpoint
 from .state.parameter import Parameter, Storage, random_stream
 from .state.state_dict import export, prepare_import
+from .step import joint, swap
 from .step.engine import Engine, parse_gate
 from .step.settings import Settings, in_order, presence, switched_on
 
@@ -95,7 +96,7 @@ class Optimizer:
         if not arrays:
             raise InvalidValueError("params is empty, expected at least one array")
         self._signature, self._keys = kernels.signature, list(arrays)
-        self._lock = new_lock()
+        self._lock, self._training = new_lock(), True
         options = {name: option.default for name, option in self._signature.options.items()} | hyperparameters
         options |= {"weights": weights, "state": state, "duplicates": duplicates, "seed": seed}
         options |= {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "threads": threads}
@@ -183,7 +184,33 @@ class Optimizer:
         values = self._settings.values(hyperparameters)
         give_way()
         with self._lock:
-            return self._engine.step(grads, outs, values, self._gate, self._threads or default_threads())
+            if not self._training:
+                raise swap.not_training(self._signature)
+            try:
+                return self._engine.step(grads, outs, values, self._gate, self._threads or default_threads())
+            finally:
+                if self._signature.joint:
+                    joint.after_step(self._engine.parameters, grads)
+
+    def eval(self) -> None:
+        """Put in the weights to validate or export, if the rule has others than it trains on.
+
+        Steps are then refused until `train()`. For most rules, neither call does anything.
+        """
+        self._swap(training=False)
+
+    def train(self) -> None:
+        """Undo `eval()`."""
+        self._swap(training=True)
+
+    def _swap(self, training: bool) -> None:
+        if self._signature.swaps:
+            values, threads = self._settings.values({}), self._threads or default_threads()
+            with self._lock:
+                try:
+                    swap.swap(self._signature, self._engine.parameters, values, training, threads)
+                finally:
+                    self._training = swap.is_training(self._engine.parameters)
 
     def _ordered(self, given: Any, what: str) -> Sequence[Any]:
         given = _collection(given, what)
@@ -220,6 +247,7 @@ class Optimizer:
                     commit()
                 self._seed = self._options["seed"] = seed
                 super().__setattr__("seed", seed)
+                self._training = not self._signature.swaps or swap.is_training(parameters)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict()` as a safetensors file, atomically."""

@@ -8,9 +8,9 @@ import numpy as np
 from tvm import te, tirx
 
 from ..compiler.front.graph import Axes, Graph
-from ..compiler.front.kernel import describe
-from ..compiler.front.tracing import trace
-from ..rules import Rule, Scalar, State, registry
+from ..compiler.front.kernel import Kernel, describe
+from ..compiler.front.tracing import axes_of
+from ..rules import Rule, registry
 from ..runtime.abi.formats import DTYPES, STATES
 from ..runtime.abi.options import parse_integer
 from ..runtime.abi.spec import Spec, choice
@@ -40,9 +40,10 @@ def compute(
     `switches` are the options that select a kernel, such as amsgrad=True or momentum=0.9.
     """
     found = registry.find(rule)
-    on = options.switched_on(found, switches)
-    axes = {name: _axes(state) for name, state in found.states(on).items()}
     shape = _check("weight", weight)
+    on = options.switched_on(found, switches, len(shape))
+    axes = {name: axes_of(state) for name, state in found.states(on).items()}
+    kernel = describe(found, Spec(found.name, tuple(sorted(on))))
     _check("grad", grad, shape)
     _check_names(found, on, states)
     for name, along in axes.items():
@@ -50,14 +51,14 @@ def compute(
         _check(
             f"state {name!r}",
             states[name],
-            shape_of(along, shape),
+            _state_shape(kernel, along, shape),
             ("float64",) if per_tensor else DTYPES,
             per_tensor,
         )
     _check(f"hyper of {found.name}", hyper, (options.length(found.signature),), ("float64",))
     _check("step", step, (1,), ("float64",), single=True)
 
-    traced, guards, graph = trace(found, on), options.Guards(found.signature), Graph()
+    traced, guards, graph = kernel.trace, options.Guards(found.signature), Graph()
     moved = guards.unless_skipped(traced.weight, graph.leaf("weight", Axes.ELEMENT))
     moved = guards.poisoned_if_misused(moved, on)
     nodes = {
@@ -65,7 +66,7 @@ def compute(
         for name, node in {**traced.states, **traced.scalars}.items()
     }
     inputs = {"weight": weight, "gradient": grad, "hyper": hyper, "step": step}
-    stages = Stages(inputs, states, [moved, *nodes.values()])
+    stages = Stages(inputs, states, [moved, *nodes.values()], kernel.layout.row_axes(len(shape)))
     # One loop nest for all that has the weight's shape reads each array once. After a reduction dlight
     # raises on such a nest, so there every result has its own.
     together = [name for name in axes if axes[name] == Axes.ELEMENT and not stages.reduce]
@@ -93,7 +94,7 @@ def prim_func(
     """
     found, sizes, dtype = registry.find(rule), _shape(shape), choice("dtype", dtype, DTYPES)
     grad_dtype = dtype if grad_dtype is None else choice("grad_dtype", grad_dtype, DTYPES)
-    forms = _forms(found, options.switched_on(found, switches), sizes, dtype, state)
+    forms = _forms(found, options.switched_on(found, switches, len(sizes)), sizes, dtype, state)
 
     def placeholder(name: str, sizes: Sequence[int], dtype: str) -> Tensor:
         return te.placeholder([tirx.IntImm("int64", size) for size in sizes], dtype, name)
@@ -110,10 +111,10 @@ def initial_states(
     rule: RuleName, shape: Shape, dtype: Any = "float32", *, state: Any = "float32", **given: Any
 ) -> dict[str, np.ndarray]:
     """The states before the first step, for a weight of this shape and dtype. Keywords are as in `hyper`."""
-    found = registry.find(rule)
-    on = options.switched_on(found, options.switches(found, **given))
+    found, sizes = registry.find(rule), _shape(shape)
+    on = options.switched_on(found, options.switches(found, **given), len(sizes))
     values, columns = options.hyper(found, **given), found.signature.columns
-    forms = _forms(found, on, _shape(shape), choice("dtype", dtype, DTYPES), state)
+    forms = _forms(found, on, sizes, choice("dtype", dtype, DTYPES), state)
     starts = {name: declared.initial for name, declared in found.states(on).items()}
     return {
         name: np.full(forms[name][0], values[columns[x]] if isinstance(x, str) else x, forms[name][1])
@@ -121,8 +122,8 @@ def initial_states(
     }
 
 
-def _axes(state: State | Scalar) -> Axes:
-    return Axes.TENSORS if isinstance(state, Scalar) else Axes.ROW if state.per_row else Axes.ELEMENT
+def _state_shape(kernel: Kernel, axes: Axes, shape: Sequence[int]) -> tuple[int, ...]:
+    return shape_of(axes, shape, kernel.layout.row_axes(len(shape)), kernel.rule.signature.keepdims)
 
 
 def _forms(
@@ -130,9 +131,10 @@ def _forms(
 ) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each state's shape, and the dtype that the in-place kernel would keep it in."""
     spec = Spec(rule.name, tuple(sorted(on)), dtype, dtype, state=choice("state", state, _STATES))
-    dtypes = {stored.name: stored.format for stored in describe(rule, spec).layout.states}
+    kernel = describe(rule, spec)
+    dtypes = {stored.name: stored.format for stored in kernel.layout.states}
     return {
-        name: (shape_of(_axes(declared), shape), dtypes.get(name, "float64"))
+        name: (_state_shape(kernel, axes_of(declared), shape), dtypes.get(name, "float64"))
         for name, declared in rule.states(on).items()
     }
 

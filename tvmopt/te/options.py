@@ -37,21 +37,27 @@ def switches(rule: RuleName, **options: Any) -> dict[str, bool]:
     signature = registry.find(rule).signature
     settings = Settings(signature, [0], options)
     present = presence(signature, settings.values({}))
-    return {name: name in settings.switches or any(present.get(name, ())) for name in signature.structural}
+    return {name: name in settings.switches or any(present.get(name, ())) for name in _chosen(signature)}
 
 
-def switched_on(rule: Rule, given: Mapping[str, Any]) -> set[str]:
-    """The switches that are on, from keywords that may name nothing else."""
+def _chosen(signature: Signature) -> list[str]:
+    """The switches that do not follow from the weight's rank."""
+    return [name for name in signature.structural if name in signature.options]
+
+
+def switched_on(rule: Rule, given: Mapping[str, Any], rank: int) -> set[str]:
+    """The switches that are on for a weight of this rank, from keywords that may name nothing else."""
     signature = rule.signature
     for name in given:
         if name not in signature.options:
-            raise InvalidTypeError(unknown(f"{rule.name} switch", name, signature.structural))
+            raise InvalidTypeError(unknown(f"{rule.name} switch", name, _chosen(signature)))
         if name not in signature.structural:
             raise InvalidTypeError(f"{name} is read at run time; give it to tvmopt.te.hyper")
     chosen = {
         name: _is_on(signature, name, given.get(name, signature.options[name].default))
-        for name in signature.structural
+        for name in _chosen(signature)
     }
+    chosen |= {name: name in signature.ranked(rank) for name in signature.ranks}
     _, spec = Variants.parse(None, None, None, None, False, chosen).expand([rule])[0]  # refuses a conflict
     return set(spec.switches)
 
@@ -107,6 +113,10 @@ class Guards:
         for column, (name, switch) in enumerate(signature.switches.items(), signature.width):
             fits.append(self._is("ne", self._entry(column), -1 if name in on else 1))
             for other in (*switch.needs, *switch.excludes) if name in on else ():
-                fits.append(self._agrees(self._is("lt", 0, self._size(other)), other in switch.needs))
+                if other in signature.hypers:
+                    fits.append(self._agrees(self._is("lt", 0, self._size(other)), other in switch.needs))
+            fits += [
+                self._agrees(self._is("ne", x, x), name in on) for x in map(self._value, switch.replaces)
+            ]
         factor = graph.apply("select", self._all(fits), graph.constant(1), graph.constant(np.nan))
         return graph.apply("mul", value, factor)

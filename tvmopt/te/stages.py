@@ -7,46 +7,34 @@ from typing import Any, cast
 
 from tvm import te, tirx
 
-from ..compiler.front.graph import CONDITIONS, Axes, Node, resolve, walk
+from ..compiler.front.graph import AXES, CONDITIONS, Axes, Node, resolve, walk
+from ..runtime.abi.formats import FORMATS
+from ..runtime.abi.shapes import kept_axes, state_shape
 from . import expressions
 from .expressions import Expr
 
 Tensor = Any
 Index = Mapping[int, Expr]  # by the weight's dimension
 
-_IS_MEAN = {"tensor_sum": False, "row_mean": True}
+_IS_MEAN = {"tensor_sum": False, "global_sum": False, "row_mean": True, "column_mean": True}
 # TVM walks an expression as a tree, so sharing costs exponential time. A value this large gets a stage too.
 _LARGEST_TREE = 500
+_PER = {axes: per for per, axes in AXES.items()}
 
 
-def _axis(dimension: int) -> Axes:
-    return Axes.COLUMNS if dimension else Axes.ROWS
-
-
-def _dimensions(axes: Axes, rank: int) -> list[int]:
-    """The dimensions of the weight that a value varies along."""
-    return [place for place in range(rank) if _axis(place) in axes]
-
-
-def shape_of(axes: Axes, weight: Sequence[int]) -> tuple[int, ...]:
-    return (1,) if axes in Axes.TENSORS else tuple(weight[place] for place in _dimensions(axes, len(weight)))
-
-
-def _at(tensor: Tensor, axes: Axes, index: Index) -> Expr:
-    if axes in Axes.TENSORS:
-        return tensor(*[0] * len(tensor.shape))
-    return tensor(*(index[place] for place in sorted(index) if _axis(place) in axes))
+def shape_of(axes: Axes, weight: Sequence[int], row_axes: int, keepdims: bool = False) -> tuple[int, ...]:
+    return (1,) if axes in Axes.TENSORS else state_shape(_PER[axes], weight, row_axes, keepdims)
 
 
 class Stages:
     """`inputs` has a tensor for each kind of leaf, and `states` one for each state's name."""
 
     def __init__(
-        self, inputs: Mapping[str, Tensor], states: Mapping[str, Tensor], roots: Sequence[Node]
+        self, inputs: Mapping[str, Tensor], states: Mapping[str, Tensor], roots: Sequence[Node], row_axes: int
     ) -> None:
         self._inputs, self._states = inputs, states
         self._shape = list(inputs["weight"].shape)
-        self._row_axes = max(1, len(self._shape) - 1)
+        self._row_axes = max(1, row_axes)
         self._dtype = "float64" if str(inputs["weight"].dtype) == "float64" else "float32"
         self._made: dict[tuple[Node, str], Tensor] = {}
         self._names: Counter[str] = Counter()
@@ -69,9 +57,20 @@ class Stages:
         made = self._compute(name, axes, body, pairs[0][1].shape)
         return list(made) if len(pairs) > 1 else [made]
 
+    def _dimensions(self, axes: Axes) -> list[int]:
+        """The dimensions of the weight that a value varies along."""
+        return [] if axes in Axes.TENSORS else kept_axes(_PER[axes], len(self._shape), self._row_axes)
+
+    def _at(self, tensor: Tensor, axes: Axes, index: Index) -> Expr:
+        """A tensor has just the dimensions that it varies along, or others of size 1 as well."""
+        kept, rank = self._dimensions(axes), len(tensor.shape)
+        return tensor(
+            *(index[place] if place in kept else 0 for place in (kept if len(kept) == rank else range(rank)))
+        )
+
     def _compute(self, name: str, axes: Axes, body: Callable[[Index], Any], shape: Any = None) -> Any:
-        places = _dimensions(axes, len(self._shape))
-        shape = shape_of(axes, self._shape) if shape is None else shape
+        shape = shape_of(axes, self._shape, self._row_axes) if shape is None else shape
+        places = range(len(shape)) if len(shape) == len(self._shape) else self._dimensions(axes)
         return te.compute(shape, lambda *index: body(dict(zip(places, index, strict=False))), name=name)
 
     def _has_stage(self, node: Node, within: Axes) -> bool:
@@ -87,7 +86,7 @@ class Stages:
             if not node.args:
                 return self._leaf(node, index, dtype)
             if node is not root and self._has_stage(node, axes):
-                stored = _at(self._stage(node, dtype), node.axes, index)
+                stored = self._at(self._stage(node, dtype), node.axes, index)
                 return expressions.as_condition(stored) if node.op in CONDITIONS else stored
             if node.op in _IS_MEAN:
                 return expressions.cast(self._reduced(node, index), dtype)
@@ -108,13 +107,15 @@ class Stages:
                 sizes, rows = [*map(int, self._shape)], self._row_axes
                 parts = {"count": sizes, "height": sizes[:rows][-1:], "width": sizes[rows:]}[node.op]
                 return expressions.constant(math.prod(parts), dtype)
+            case "epsilon":
+                return expressions.constant(2.0 ** (1 - FORMATS[self._dtype].precision), dtype)
             case "first":
-                step = _at(self._inputs["step"], node.axes, index)
+                step = self._at(self._inputs["step"], node.axes, index)
                 return expressions.as_number(tirx.EQ(step, expressions.constant(1, "float64")), dtype)
             case "hyper":
                 return expressions.cast(self._inputs["hyper"](node.key), dtype)
         tensor = self._inputs[node.op] if node.key is None else self._states[str(node.key)]
-        return expressions.cast(_at(tensor, node.axes, index), dtype)
+        return expressions.cast(self._at(tensor, node.axes, index), dtype)
 
     def _stage(self, node: Node, dtype: str) -> Tensor:
         def body(index: Index) -> Expr:
@@ -128,7 +129,7 @@ class Stages:
 
     def _reduced(self, node: Node, index: Index) -> Expr:
         """Added up in float64, so that the order which a schedule picks hardly matters."""
-        kept = _dimensions(node.axes, len(self._shape))
+        kept = self._dimensions(node.axes)
         sizes = {place: size for place, size in enumerate(self._shape) if place not in kept}
 
         def body(outer: Index) -> Expr:
@@ -139,7 +140,7 @@ class Stages:
 
         if (node, "sum") not in self._made:
             self._made[node, "sum"] = self._compute(self._name(node.op), node.axes, body)
-        total = _at(self._made[node, "sum"], node.axes, index)
+        total = self._at(self._made[node, "sum"], node.axes, index)
         count = math.prod(map(int, sizes.values()))
         return tirx.Div(total, expressions.constant(count or 1, "float64")) if _IS_MEAN[node.op] else total
 

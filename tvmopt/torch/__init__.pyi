@@ -2,6 +2,7 @@
 # fmt: off
 # mypy: disable-error-code="override"
 import os
+from math import inf
 from typing import Literal, TypeAlias
 
 import torch
@@ -58,6 +59,31 @@ class Adadelta(Optimizer, torch.optim.Adadelta):
     def __init__(
         self, params: ParamsT, lr: _Number = 1.0, rho: _Number = 0.9, eps: _Number = 1e-06,
         weight_decay: _Number = 0.0, foreach: bool | None = None, *, maximize: bool = False,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
+    ) -> None: ...
+
+class Adafactor(Optimizer, torch.optim.Adafactor):
+    """Adafactor, as in torch.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        beta2_decay: a number <= 0
+        eps: 2 numbers >= 0 or None
+        d: a number >= 1
+        weight_decay: a number >= 0
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.01, beta2_decay: _Number = -0.8,
+        eps: tuple[_Number | None, _Number] | None = (None, 0.001), d: _Number = 1.0,
+        weight_decay: _Number = 0.0, *, maximize: bool = False, foreach: bool | None = None,
         fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
         weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
@@ -208,12 +234,12 @@ class ADOPT(Optimizer):
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.9999),
         eps: _Number = 1e-06, clip_exp: _Number | None = 0.333, weight_decay: _Number = 0.0,
-        decoupled: bool = False, maximize: bool = False, *, foreach: bool | None = None,
-        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
-        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
-        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
-        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
-        export_float32: bool = False
+        decoupled: bool = False, *, maximize: bool = False, corrected_weight_decay: bool = False,
+        caution: bool = False, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
+        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
 class AMSGrad(Optimizer):
@@ -300,12 +326,13 @@ class CautiousAdamW(Optimizer):
     """
     def __init__(
         self, params: ParamsT, lr: _Number = 0.001, betas: tuple[_Number, _Number] = (0.9, 0.999),
-        eps: _Number = 1e-08, weight_decay: _Number = 0.01, maximize: bool = False, *,
-        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
-        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
-        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
-        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
-        export_float32: bool = False
+        eps: _Number = 1e-08, weight_decay: _Number = 0.01, *, maximize: bool = False,
+        amsgrad: bool = False, caution: bool = True, corrected_weight_decay: bool = False,
+        clipping_threshold: _Number | None = None, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
+        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
 class FTRL(Optimizer):
@@ -313,7 +340,7 @@ class FTRL(Optimizer):
 
     Args:
         params: tensors, named tensors or parameter groups
-        lr: a number > 0
+        lr: a number >= 0
         learning_rate_power: a number <= 0 or None
         initial_accumulator_value: a number >= 0
         l1_regularization_strength: a number >= 0
@@ -739,6 +766,39 @@ class NorMuon(Optimizer):
         shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...
 
+class Prodigy(Optimizer):
+    """Adam that estimates its own learning rate, d, from all tensors together, as in prodigyopt.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        betas: 2 numbers >= 0 and < 1
+        beta3: a number >= 0 and <= 1 or None
+        eps: a number > 0
+        weight_decay: a number >= 0
+        decouple: True or False
+        use_bias_correction: True or False
+        safeguard_warmup: True or False
+        d0: a number > 0
+        d_coef: a number > 0
+        growth_rate: a number >= 1 or None
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 1.0, betas: tuple[_Number, _Number] = (0.9, 0.999),
+        beta3: _Number | None = None, eps: _Number = 1e-08, weight_decay: _Number = 0.0,
+        decouple: bool = True, use_bias_correction: bool = False, safeguard_warmup: bool = False,
+        d0: _Number = 1e-06, d_coef: _Number = 1.0, growth_rate: _Number | None = inf, *,
+        maximize: bool = False, fsdp_in_use: bool = False, slice_p: _Number = 1,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False, weights: _Weights = None, state: _State = "float32",
+        duplicates: _Duplicates = None, max_grad_norm: float | None = None, skip_nonfinite: bool = False,
+        seed: int = 0, bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
+    ) -> None: ...
+
 class RAdam(Optimizer, torch.optim.RAdam):
     """Rectified Adam, as in torch.
 
@@ -831,6 +891,33 @@ class Rprop(Optimizer, torch.optim.Rprop):
         export_float32: bool = False
     ) -> None: ...
 
+class ScheduleFreeAdamW(Optimizer):
+    """AdamW that averages its weights in place of a schedule, as in schedulefree. Call eval() to see them.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0
+        betas: 2 numbers > 0 and < 1
+        eps: a number >= 0
+        weight_decay: a number >= 0
+        warmup_steps: a number >= 0
+        r: a number
+        weight_lr_power: a number
+        maximize: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number = 0.0025, betas: tuple[_Number, _Number] = (0.9, 0.999),
+        eps: _Number = 1e-08, weight_decay: _Number = 0.0, warmup_steps: _Number = 0.0, r: _Number = 0.0,
+        weight_lr_power: _Number = 2.0, maximize: bool = False, *, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        weights: _Weights = None, state: _State = "float32", duplicates: _Duplicates = None,
+        max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
+        bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
+        export_float32: bool = False
+    ) -> None: ...
+
 class SGD(Optimizer, torch.optim.SGD):
     """SGD with optional momentum, as in torch.
 
@@ -896,4 +983,32 @@ class SparseAdam(Optimizer, torch.optim.SparseAdam):
         max_grad_norm: float | None = None, skip_nonfinite: bool = False, seed: int = 0,
         bundle: _Bundle = None, threads: int | None = None, shard_group: _Group = None,
         export_float32: bool = False
+    ) -> None: ...
+
+class TransformersAdafactor(Optimizer):
+    """Adafactor, as in Hugging Face's transformers.
+
+    Args:
+        params: tensors, named tensors or parameter groups
+        lr: a number >= 0 or None
+        eps: 2 numbers >= 0
+        clip_threshold: a number > 0
+        decay_rate: a number <= 0
+        beta1: a number >= 0 and < 1 or None
+        weight_decay: a number >= 0
+        scale_parameter: True or False
+        relative_step: True or False
+        warmup_init: True or False
+
+    `tvmopt.torch.Optimizer` describes the other keywords.
+    """
+    def __init__(
+        self, params: ParamsT, lr: _Number | None = None, eps: tuple[_Number, _Number] = (1e-30, 0.001),
+        clip_threshold: _Number = 1.0, decay_rate: _Number = -0.8, beta1: _Number | None = None,
+        weight_decay: _Number = 0.0, scale_parameter: bool = True, relative_step: bool = True,
+        warmup_init: bool = False, *, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, weights: _Weights = None,
+        state: _State = "float32", duplicates: _Duplicates = None, max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False, seed: int = 0, bundle: _Bundle = None, threads: int | None = None,
+        shard_group: _Group = None, export_float32: bool = False
     ) -> None: ...

@@ -15,6 +15,7 @@ from ..rules import Rule, registry
 from ..runtime.abi.signature import Hyper, Signature
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.errors import InvalidTypeError, RuleError, unknown
+from .foreign import Peer
 from .optimizer import Optimizer, opened
 from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS
 
@@ -93,7 +94,8 @@ def _made(rule: Signature, origin: Rule | Bundle) -> type[Optimizer]:
     name = _class_name(rule.name)
     built_in = _BUILT_IN_RULES.get(rule.name) == list(rule.options)
     twin = getattr(torch.optim, name) if built_in and name in torch.optim.__all__ else None
-    signature = _signature(rule, twin)
+    peer = Peer(rule, built_in)
+    signature = _signature(rule, twin, peer)
 
     def __init__(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         known = list(signature.parameters)[1:]
@@ -112,7 +114,7 @@ def _made(rule: Signature, origin: Rule | Bundle) -> type[Optimizer]:
     __init__.__qualname__ = f"{name}.__init__"
     members = {"__init__": __init__, "__doc__": _docstring(rule), "__module__": __package__}
     bases = (Optimizer, twin) if twin else (Optimizer,)
-    made = type(name, bases, {**members, "_signature": rule, "_origin": origin, "_twin": twin})
+    made = type(name, bases, {**members, "_signature": rule, "_origin": origin, "_twin": twin, "_peer": peer})
     if isinstance(origin, Bundle) or not origin.built_in:
         copyreg.pickle(made, _reduced)
     return made
@@ -137,18 +139,23 @@ def _type_of(name: str, default: Any, hyper: Hyper | None) -> Any:
     if hyper and hyper.choices:
         return str | None
     number = int if hyper and hyper.whole else _Number
-    kind = GenericAlias(tuple, (number,) * len(default)) if isinstance(default, tuple) else number
-    return kind | None if hyper and hyper.optional else kind
+    kind = (
+        GenericAlias(tuple, tuple(number | None if x is None else number for x in default))
+        if isinstance(default, tuple)
+        else number
+    )
+    return kind | None if default is None or (hyper and hyper.optional) else kind
 
 
-def _signature(rule: Signature, twin: type | None) -> inspect.Signature:
+def _signature(rule: Signature, twin: type | None, peer: Peer) -> inspect.Signature:
     shared = {**GROUP_DEFAULTS, **OPTIMIZER_DEFAULTS}
     for option in rule.options:
         if option in shared or option == "param_names":
             raise RuleError(f"rule {rule.name}: torch optimizers reserve the name {option!r}")
     defaults: dict[str, Any] = {option: declared.default for option, declared in rule.options.items()}
-    defaults |= IMPLIED.get(rule.name, {}) | shared
-    positional = list(rule.options)
+    defaults |= IMPLIED.get(rule.name, {}) | peer.fixed | shared
+    # Where the peer has a fixed keyword in that place, its value must not be taken for maximize.
+    positional = [option for option in rule.options if option != "maximize" or not peer.fixed]
     if twin:
         theirs = list(inspect.signature(twin).parameters.values())[1:]
         positional = [

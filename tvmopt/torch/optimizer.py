@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import Rule
 from ..runtime.abi.options import MOST_THREADS, parse_integer
 from ..runtime.abi.signature import Signature, parse_flag
-from ..runtime.abi.spec import weight_format
+from ..runtime.abi.spec import MODE, weight_format
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import KernelSource
 from ..runtime.errors import Error, FormatError, InvalidTypeError, InvalidValueError
@@ -20,8 +20,10 @@ from ..runtime.process.cpus import default_threads
 from ..runtime.process.locks import give_way, new_lock
 from ..runtime.process.signals import Uninterrupted
 from ..runtime.state.parameter import Parameter
+from ..runtime.step.swap import not_training
 from .checkpoint import merged_groups
 from .coded import has_codes
+from .foreign import Peer
 from .member import awaits_memory, check_unwrapped
 from .options import GROUP_DEFAULTS, IMPLIED, OPTIMIZER_DEFAULTS, Defaults, Options, plain, usual_options
 from .roster import Roster
@@ -58,6 +60,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _signature: ClassVar[Signature]
     _origin: ClassVar[Rule | Bundle]
+    _peer: ClassVar[Peer]
     _twin: ClassVar[type | None] = None  # torch's class for the same rule, a base only for `isinstance`
 
     export_float32: bool = False
@@ -140,6 +143,7 @@ class Optimizer(torch.optim.Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
+        self._peer.start(param_group)
 
     @property
     def _all_defaults(self) -> dict[str, Any]:
@@ -150,6 +154,7 @@ class Optimizer(torch.optim.Optimizer):
         return [*self._signature.options, *GROUP_DEFAULTS]
 
     def _check_group(self, group: dict[str, Any]) -> None:
+        self._peer.check(group)
         storage = Options(self._source.signature, group, new=True).variant.storage
         whole = self._bundle, self._threads, self._shard_group, self.export_float32
         for (name, unset), own in zip(OPTIMIZER_DEFAULTS.items(), whole, strict=True):
@@ -230,7 +235,40 @@ class Optimizer(torch.optim.Optimizer):
                     self._epoch = Parameter.epoch
                     self._current().install(self._table)
                 self._table.renew_copies()
+                if self._peer.logs:
+                    self._show_scalars(self.param_groups)
         return loss
+
+    def _show_scalars(self, groups: Sequence[dict[str, Any]]) -> None:
+        seats = self._roster.seats.values() if self._roster else ()
+        for number, member in {seat.group: seat.member for seat in seats if seat.member}.items():
+            self._peer.show(groups[number], member.parameter)
+
+    def eval(self) -> None:
+        """Put in the weights to validate or export, if the rule has others than it trains on.
+
+        Steps are then refused until `train()`. For most rules, neither call does anything.
+        """
+        self._swap(training=False)
+
+    def train(self) -> None:
+        """Undo `eval()`."""
+        self._swap(training=True)
+
+    @torch.compiler.disable
+    def _swap(self, training: bool) -> None:
+        if not self._signature.swaps:
+            return
+        if all(group.get(MODE, True) == training for group in self.param_groups):
+            return  # trainers call train() before every step
+        with self._lock, Uninterrupted():
+            roster = self._current()
+            roster = roster if all(member.fits for member in roster.members) else self._refreshed()
+            stepper = Stepper(self._source.signature, list(roster.seats.values()), roster.options, None)
+            stepper.swap(training, self._threads or default_threads())
+            roster.install(self._table)
+            for group in self.param_groups:
+                group[MODE] = training
 
     @torch.compiler.disable
     def step_parameter(self, parameter: torch.Tensor) -> None:
@@ -244,6 +282,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _run(self, prepare: Callable[[], Stepper], unscale: float) -> None:
         threads = self._threads or default_threads()
+        if self._signature.swaps and not all(group.get(MODE, True) for group in self.param_groups):
+            raise not_training(self._signature)
         try:
             stepper = prepare()
             self._stepped = stepper.step(unscale, threads)
@@ -275,6 +315,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _stepper_of(self, tensor: torch.Tensor) -> Stepper:
         """Looks at this parameter's group alone, so that a backward pass of hooks takes linear time."""
+        if self._signature.joint:
+            raise InvalidValueError(f"{self._signature.name} steps all parameters together, not one by one")
         roster = self._roster
         if not (roster and roster.follow_one(self.param_groups, tensor) and self._state_is_unedited(tensor)):
             roster = self._refreshed()
@@ -310,6 +352,7 @@ class Optimizer(torch.optim.Optimizer):
             for seat in self._current().seats.values():
                 if seat.member:
                     state[seat.position] = seat.member.exported(self._table.entry(seat.tensor), decode)
+            self._show_scalars(packed["param_groups"])
             if not any(state.values()):
                 state.clear()  # as for torch's SGD without momentum
 
@@ -335,7 +378,8 @@ class Optimizer(torch.optim.Optimizer):
             state: dict[torch.Tensor, Any] = {}
             for group, own in zip(saved, self.param_groups, strict=True):
                 pairs = zip(group["params"], own["params"], strict=True)
-                state |= {tensor: rest.pop(key) for key, tensor in pairs if key in rest}
+                self._peer.check(group)
+                state |= {p: self._peer.entry(rest.pop(key), group, p) for key, p in pairs if key in rest}
                 groups.append({**group, "params": own["params"]})
             staged.append((Roster(self._source, groups, state, None, checkpoint=True), state))
             return {"state": rest, "param_groups": saved}

@@ -71,7 +71,7 @@ class Sharding:
 
     def check(self, layout: Layout, label: str) -> None:
         rule = layout.spec.rule
-        if layout.sums and self.cuts:
+        if layout.sums > layout.pooled and self.cuts:
             raise InvalidValueError(f"{rule} sums over whole tensors, but {label} is sharded")
         if layout.matrices and self.cuts:
             raise InvalidValueError(f"{rule} works on whole matrices, but {label} is sharded")

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..runtime.abi.job import MOST_POOLED
 from ..runtime.abi.signature import Signature
+from ..runtime.errors import InvalidValueError
 from ..runtime.process.signals import Uninterrupted
+from ..runtime.step import joint as sharing
 from ..runtime.step import settings
 from ..runtime.step.engine import Engine, Gate
+from ..runtime.step.swap import swap
 from .options import Options
 from .roster import Seat
 from .shards import Sharding, check_apart, summed
@@ -75,11 +79,27 @@ class _JointStep:
     writing: ExitStack
     measured: dict[tuple[Any, ...], np.ndarray] = field(default_factory=dict)
     total: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    pooled: dict[int, tuple[np.ndarray, Callable[[np.ndarray], None]]] = field(default_factory=dict)
 
     def run(self, number: int) -> object:
         part, pause = self.parts[number], functools.partial(self._pause, number)
-        gate = _JointGate(part.gate.max_norm, part.gate.skip_nonfinite, self.unscale, pause)
+
+        def pool(totals: np.ndarray, finish: Callable[[np.ndarray], None]) -> None:
+            self.pooled[number] = totals, finish
+
+        gate = _JointGate(part.gate.max_norm, part.gate.skip_nonfinite, self.unscale, pause, pool)
         return part.engine.step(self.grads[number], None, part.values, gate, self.threads)
+
+    def finish(self) -> None:
+        """For a joint rule, whose engines have stopped short of their updates."""
+        totals = np.zeros(MOST_POOLED)
+        for number, part in enumerate(self.parts):
+            totals += summed(
+                self.pooled[number][0] if number in self.pooled else np.zeros(MOST_POOLED), part.spans
+            )
+        totals = summed(totals, self.shard_groups)
+        for _, finish in self.pooled.values():
+            finish(totals)
 
     def _pause(self, number: int, totals: np.ndarray) -> np.ndarray:
         spans = self.parts[number].spans
@@ -106,14 +126,18 @@ class Stepper:
         self.dormant = [seat.tensor for seat in seats if not seat.member]
         self.indirect = [seat.member for seat in seats if seat.member and seat.member.indirect]
 
-        measures = any(group.gate.measures for group in options)
+        spreads = rule.joint or any(group.gate.measures for group in options)
         skips = any(group.gate.skip_nonfinite for group in options)
-        self._shard_groups = (shard_group,) if measures and shard_group is not None else ()
+        self._shard_groups = (shard_group,) if spreads and shard_group is not None else ()
         # Parameters without gradients count too: every process must come to the same collectives.
         parts: dict[tuple[float, tuple[Any, ...]], list[Seat]] = {}
         for seat in seats:
             label = f"parameter {seat.key!r}"
-            sharding = Sharding.of(seat.tensor, label) if measures else None
+            sharding = Sharding.of(seat.tensor, label) if spreads else None
+            if rule.joint and shard_group is None and hasattr(seat.tensor, "_fsdp_flattened"):
+                raise InvalidValueError(
+                    f"{rule.name} sums over all shards, so under FSDP it needs shard_group"
+                )
             if sharding and self._shard_groups:
                 check_apart(shard_group, tuple(sharding.mesh.get_all_groups()), label)
             kind = options[seat.group].gate.max_norm, sharding.groups if sharding else ()
@@ -126,6 +150,9 @@ class Stepper:
         self._rows: list[np.ndarray] = []
         self._skips = False
         self._norm: float | None = None
+        self._parameters = [parameter for part in self._parts for parameter in part.engine.parameters]
+        if rule.joint:
+            sharing.welcome(self._parameters)
 
     @property
     def grad_norm(self) -> float | None:
@@ -141,6 +168,8 @@ class Stepper:
             with ExitStack() as writing:
                 joint = _JointStep(self._parts, self._shard_groups, grads, unscale, threads, writing)
                 stepped = joint.run(0)
+                if self._rule.joint:
+                    joint.finish()
             self._norm = math.sqrt(joint.total[0]) * abs(unscale)
         else:
             [part] = self._parts
@@ -149,12 +178,21 @@ class Stepper:
             stepped = part.engine.step(grads[0], None, part.values, gate if needed else None, threads)
         for part, part_grads in zip(self._parts, grads, strict=True):
             part.tell_autograd(part_grads)
+        if self._rule.joint:
+            sharing.after_step(self._parameters, [grad for each in grads for grad in each])
         return stepped
+
+    def swap(self, training: bool, threads: int) -> None:
+        self._take_values()
+        for part in self._parts:
+            swap(self._rule, part.engine.parameters, part.values, training, threads)
+        torch.autograd.graph.increment_version([member.tensor for member in self.indirect])
 
     def _take_values(self) -> None:
         rows = [group.values for group in self._options]
         if len(rows) != len(self._rows) or any(map(operator.is_not, rows, self._rows)):
-            self._rows, stacked = rows, np.concatenate(rows)
+            settings.check_shared(self._rule, stacked := np.concatenate(rows))
+            self._rows = rows
             self._skips = settings.skips(self._rule, stacked)
             for part in self._parts:
                 part.set_values(stacked)

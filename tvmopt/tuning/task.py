@@ -53,7 +53,10 @@ class Task:
             self._resume(Log.read(self.path))
 
     def _start(self) -> None:
-        states, default = sum(not x.per_row for x in self.kernel.layout.states), asdict(self.space.default)
+        states, default = (
+            sum(x.per == "element" for x in self.kernel.layout.states),
+            asdict(self.space.default),
+        )
         self.log, self.resumed = Log(self.target.name, self.spec, states, self.digest, default), 0
 
     def _resume(self, old: Log) -> None:

@@ -28,7 +28,12 @@ def _tensors(kernel: Kernel) -> list[tuple[str, str, Shape]]:
     """The name, dtype and shape of each tensor argument, in order."""
     spec, layout = kernel.spec, kernel.layout
     lead: Shape = ("rows",) if layout.by_row or spec.mode == "rows" else ()
-    shapes: dict[str, Shape] = {"element": (*lead, "width"), "row": lead, "block": (*lead, "blocks")}
+    shapes: dict[str, Shape] = {
+        "element": (*lead, "width"),
+        "row": lead,
+        "column": ("width",),
+        "block": (*lead, "blocks"),
+    }
     gradient: dict[str, list[tuple[str, str, Shape]]] = {
         "dense": [("grad", spec.grad_dtype, shapes["element"])],
         "out": [(name, spec.grad_dtype, shapes["element"]) for name in ("grad", "out")],

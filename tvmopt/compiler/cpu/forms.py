@@ -22,6 +22,7 @@ from ..front.statements import Loop, Product
 from ..targets import Target
 
 GLUE = Path(__file__).parent / "glue"
+_ADDING = ("total", "pool")  # to the gate
 
 
 def glue_flags(target: Target) -> list[str]:
@@ -66,10 +67,13 @@ def descriptor(kernel: Kernel, symbol: str, phases: int = -1) -> str:
     for each in (each for each in layout.passes if each.bit & phases):
         kind = "segment" if each.reads else "table"
         text += f"tvmopt_{kind}_fn {symbol}_{each.name};\n"
-        rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}, .adds = {int(each.kind == 'total')}}}")
+        rows.append(f"{{{each.bit}, .{kind} = {symbol}_{each.name}, .adds = {int(each.kind in _ADDING)}}}")
     fields: dict[str, object] = {
         "words": layout.words,
-        "sums": layout.sums,
+        "sums": layout.sums + sum(layout.kept),
+        "least_lines": layout.least_lines,
+        "kept": f"{{{', '.join(map(str, layout.kept))}}}",
+        "pooling": layout.pooling,
         "partial_width": partial_width(layout.sums),
     }
     fields |= {"passes": f"{symbol}_passes", "pass_count": len(rows)}
@@ -148,7 +152,8 @@ def domain(kernel: Kernel, name: str) -> Domain:
     signature, on = kernel.rule.signature, kernel.spec.switches
     hyper = signature.hypers[name]
     switches = [switch for key, switch in signature.switches.items() if key in on]
-    if hyper.switch == "given" and name not in on:
+    replacing = [key in on for key, switch in signature.switches.items() if name in switch.replaces]
+    if (hyper.switch == "given" and name not in on) or any(replacing):
         return Domain(1, 0, ("MAY_BE_NAN",), "NaN")
     if (hyper.switch == "nonzero" and name not in on) or any(name in switch.excludes for switch in switches):
         return Domain(0, 0, (), "0")
@@ -159,7 +164,7 @@ def domain(kernel: Kernel, name: str) -> Domain:
         return Domain(
             -math.inf, math.inf, ("MAY_BE_NAN", "SKIPS"), "any number; 0, infinity or NaN skips the step"
         )
-    optional = hyper.optional and hyper.switch != "given"
+    optional = hyper.optional and hyper.switch != "given" and not replacing
     flags = ("NOT_ZERO",) * nonzero + ("MAY_BE_NAN",) * optional + ("WHOLE",) * hyper.whole
     text = replace(hyper, default=0.0, optional=False).domain
     text = " or ".join(f"{place} for {word}" for place, word in enumerate(hyper.choices)) or text
@@ -203,6 +208,9 @@ def form(kernel: Kernel, knobs: Knobs | None, symbol: str) -> str:
         "identity": f"0x{identity.hexdigest()[:16]}u",
         "mode": f"TVMOPT_MODE_{spec.mode.upper()}",
         "by_row": int(by_row(kernel)),
+        "matrices": int(layout.matrices),
+        "mode_word": layout.mode_word if kernel.trace.swap else 0,
+        "shared": f"{sum(1 << layout.scalar_word(name) - Clock.SCALARS for name in layout.shared)}u",
         "sequential": int(kernel.rule.signature.duplicates == "sequential"),
         "weight_size": ITEMSIZE[spec.dtype],
         "grad_size": ITEMSIZE[spec.grad_dtype],

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from ...runtime.abi.passes import Phase
 from ...runtime.abi.signature import Signature
 from ...runtime.errors import InvalidValueError
 from ..front.kernel import Kernel
@@ -91,6 +92,13 @@ def _functions(kernel: Kernel, prefix: str, symbol: str) -> dict[str, str]:
         "save": ("int", "tvmopt_list *list, void *buffer, size_t bytes, size_t offset"),
         "load": ("int", "tvmopt_list *list, const void *checkpoint, size_t bytes"),
     }
+    if any(each.bit & Phase.SWAP for each in kernel.layout.passes):
+        single |= {
+            f"int {name}_list_{verb}(tvmopt_list *list, {hyper})": (
+                f"return tvmopt_list_swap({handle}, list, hyper, {training});"
+            )
+            for training, verb in enumerate(("eval", "train"))
+        }
     return single | {
         f"{result} {name}_list_{verb}({parameters})": (
             f"return tvmopt_list_{verb}({handle}, {', '.join(_LAST_WORDS.findall(parameters))});"
@@ -150,6 +158,12 @@ def _declarations(kernel: Kernel, prefix: str) -> str:
     arrays = ", ".join(f"{slot.name} ({slot.dtype} per {slot.per})" for slot in kernel.layout.slots)
     lines = [f"{spec.dtype} weights, {spec.grad_dtype} gradients. State arrays: {arrays or 'none'}."]
     lines += [f"{_field(name)}: {forms.domain(kernel, name).text}" for name in kernel.rule.signature.hypers]
+    if kernel.layout.matrices:
+        lines.append("A tensor is one matrix.")
+    if kernel.rule.signature.joint:
+        lines.append(
+            "A model's tensors must step in one list: a tensor that steps alone is taken for the whole model."
+        )
     comment = "/* " + "\n     ".join(lines) + " */\n"
     prototypes = "".join(f"{head};\n" for head in _functions(kernel, prefix, ""))
     return comment + prototypes + sizes.macros(kernel, f"{prefix}_{spec.name}".upper())

@@ -14,8 +14,9 @@ from ...runtime.abi.passes import Pass
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
 from ..ir.emit import Array, Code, Lowering, Value
-from ..stages import coefficients
+from ..stages import coefficients, swap
 from ..stages.coefficients import Job
+from ..stages.columns import compute_columns
 from ..stages.element import Element
 from ..stages.lines import Line, Place
 from ..stages.start import first_items, widened
@@ -36,7 +37,7 @@ def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
     """The PrimFuncs by name: one for each pass, and the helpers that the glue calls."""
     lowering, made = Lowering(target.native_half, evens_first=kernel.narrow), {}
     for each in kernel.layout.passes:
-        getattr(_Writer(kernel, knobs, code := Code(lowering), each), each.kind)()
+        getattr(_Writer(kernel.seen_by(each), knobs, code := Code(lowering), each), each.kind)()
         made[each.name] = code.function()
     helpers = {"start": partial(first_items, kernel=kernel)} | (
         {"group": group} if kernel.spec.mode == "rows" else {}
@@ -80,8 +81,10 @@ class _Writer:
 
     def total(self) -> None:
         table, count, gate = self.code.parameters("table", "count", "gate")
-        with self.code.loop(0, count) as index:
-            coefficients.add_to_gate(self._job(table, index), gate)
+        with self.code.when(gate.differs(0)), self.code.loop(0, count) as index:
+            coefficients.add_to_gate(self._job(table, index), gate, self.step.stage)
+
+    pool = total
 
     def prepare(self) -> None:
         table, count, gate = self.code.parameters("table", "count", "gate")
@@ -92,9 +95,24 @@ class _Writer:
             )
 
     def combine(self) -> None:
+        table, count, gate = self.code.parameters("table", "count", "gate")
+        with self.code.loop(0, count) as index:
+            coefficients.combine(self._job(table, index), self.step.stage, gate)
+
+    def columns(self) -> None:
         table, count, _ = self.code.parameters("table", "count", "gate")
         with self.code.loop(0, count) as index:
-            coefficients.combine(self._job(table, index), self.step.stage)
+            compute_columns(self._job(table, index), _READER, self.step.stage)
+
+    def aim(self) -> None:
+        table, count, training = self.code.parameters("table", "count", "gate")
+        with self.code.loop(0, count) as index:
+            swap.aim(self._job(table, index), training)
+
+    def swap(self) -> None:
+        job, begin, end, _ = self._segment()
+        with self.code.when(job.active()):
+            swap.swap(job, _READER, self.code.loop(begin, end))
 
     def _segment(self) -> tuple[Job, Value, Value, Array]:
         address, begin, end, partials = self.code.parameters("job", "begin", "end", "partials")
@@ -108,7 +126,7 @@ class _Writer:
             ).items():
                 partials.store(place, total)
 
-    measure = reduce
+    measure = skim = reduce
 
     def update(self) -> None:
         code, (job, begin, end, _) = self.code, self._segment()

@@ -1,7 +1,7 @@
 """The C library's sizes as macros, for static buffers. They hold for every target."""
 
 from ...runtime.abi.formats import BLOCK, ITEMSIZE
-from ...runtime.abi.job import SEGMENT, partial_width
+from ...runtime.abi.job import BAND, SEGMENT, partial_width
 from ...runtime.abi.matrices import ALIGNMENT, TILE
 from ..front.kernel import Kernel
 from . import forms
@@ -31,6 +31,12 @@ def _workspace(kernel: Kernel, partials: bool) -> list[str]:
     # Whatever the width of the lines, each segment but the last is more than half full.
     segments = f"({_COUNT if listed else _ROWS} * {_WIDTH} / {SEGMENT // 2} + 1)"
     sums = [f"{segments} * {8 * partial_width(kernel.layout.sums)}"] if partials else []
+    if any(kernel.layout.kept):
+        rows, summed, values = kernel.layout.kept
+        sums += [
+            f"{8 * rows} * {_ROWS}",
+            f"8 * ({summed} * ({_ROWS} / {BAND} + 2) + {values}) * ({_WIDTH} + 1)",
+        ]
     return [*(["8", f"48 * {_COUNT}"] if listed else []), *sums, *_matrices(kernel)]
 
 
@@ -48,7 +54,7 @@ def macros(kernel: Kernel, name: str) -> str:
     own = BOOKKEEPING + 8 * (kernel.layout.words + kernel.clock_size)
     sizes = {
         "STATE_BYTES(rows, width)": _state(kernel),
-        f"WORKSPACE_BYTES({shape})": _workspace(kernel, kernel.layout.sums > 0),
+        f"WORKSPACE_BYTES({shape})": _workspace(kernel, kernel.layout.sums > 0 or any(kernel.layout.kept)),
         f"LIST_BYTES({shape})": [f"{name}_STATE_BYTES(rows, width)", str(own), *_workspace(kernel, True)],
     }
     joint = " \\\n    + "

@@ -5,19 +5,20 @@ job's first unit of work and then their end, and the number of warps in the grid
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.abi.formats import BLOCK, DTYPES, ITEMSIZE
-from ...runtime.abi.job import Column, GateWord, partial_width
+from ...runtime.abi.job import Column, partial_width
 from ...runtime.abi.passes import Pass, Phase
 from ...schedules.cuda import Knobs
 from ..formats import storage
 from ..front.kernel import Kernel
 from ..ir.emit import Cell, Value
-from ..stages import coefficients
+from ..stages import coefficients, swap
 from ..stages.coefficients import Job
+from ..stages.columns import compute_columns
 from ..stages.element import Element
 from ..stages.lines import Line, Place
 from ..stages.sums import Reader, partial_sums
@@ -28,6 +29,7 @@ from .products import statement_functions
 
 _MOST_LANES = BLOCK // WARP
 _WHOLE_LINE = 1 << 62
+_GRIDS = {"total": "ONE_WARP", "pool": "ONE_WARP", "columns": "JOB_WARPS", "update": "TILES"}
 
 
 def launches(kernel: Kernel) -> list[tuple[Pass, str]]:
@@ -35,10 +37,9 @@ def launches(kernel: Kernel) -> list[tuple[Pass, str]]:
     skips = any(hyper.skips for hyper in kernel.rule.signature.hypers.values())
     found = [(Pass("fetch", Phase.FETCH), "JOB_THREADS")] if skips else []
     for each in kernel.layout.passes:
-        if each.kind in ("total", "combine"):
+        if each.kind in ("total", "pool", "combine") and found[-1][0].kind != "pool":
             found.append((Pass("fold", each.bit, stage=each.stage), "JOB_WARPS"))
-        whole = "ONE_WARP" if each.kind == "total" else "JOB_THREADS"
-        found.append((each, "TILES" if each.writes else "SEGMENTS" if each.reads else whole))
+        found.append((each, _GRIDS.get(each.kind, "SEGMENTS" if each.reads else "JOB_THREADS")))
     return found
 
 
@@ -46,7 +47,9 @@ def functions(kernel: Kernel, knobs: Knobs) -> dict[str, Any]:
     made = {}
     for each, _ in launches(kernel):
         code = ThreadCode(knobs.threads)
-        getattr(_Writer(kernel, knobs, code, each, *code.parameters("table", "count")), each.kind)()
+        getattr(
+            _Writer(kernel.seen_by(each), knobs, code, each, *code.parameters("table", "count")), each.kind
+        )()
         made[each.name] = code.function()
     return made | statement_functions(kernel, knobs.threads)
 
@@ -105,8 +108,18 @@ class _Writer:
             coefficients.prepare(self._job(self.code.thread), *coefficients.decide(self.code, gate))
 
     def combine(self) -> None:
+        [gate] = self.code.parameters("gate")
         with self.code.when(self.code.thread < self.count):
-            coefficients.combine(self._job(self.code.thread), self.step.stage)
+            coefficients.combine(self._job(self.code.thread), self.step.stage, gate)
+
+    def columns(self) -> None:
+        with self.code.when(self.code.warp < self.count):
+            compute_columns(self._job(self.code.warp), _READER, self.step.stage)
+
+    def aim(self) -> None:
+        [training] = self.code.parameters("gate")
+        with self.code.when(self.code.thread < self.count):
+            swap.aim(self._job(self.code.thread), training)
 
     def fold(self) -> None:
         code, width = self.code, partial_width(self.kernel.layout.sums)
@@ -123,16 +136,20 @@ class _Writer:
                     partials.store(place, total)
 
     def total(self) -> None:
-        code = self.code
-        gate, sums = code.memory(code.parameters("gate")[0], "float64"), _READER.sums(code, 2)
-        with code.when(code.warp.equals(0)):
+        code, [address] = self.code, self.code.parameters("gate")
+        words = coefficients.gate_words(self.kernel, self.step.stage)
+        gate, sums = code.memory(address, "float64"), _READER.sums(code, len(words))
+        with code.when(code.warp.equals(0) & address.differs(0)):
             with code.strided(code.lane, self.count, WARP) as index:
-                for each, term in zip(sums, self._job(index).partial_sums(2), strict=True):
-                    each.add(term)
+                terms = self._job(index).partial_sums(max(words) + 1)
+                for each, place in zip(sums, words, strict=True):
+                    each.add(terms[place])
             totals = [each.result() for each in sums]
             with code.one_lane():
-                for word, total in zip((GateWord.SQUARES, GateWord.POISON), totals, strict=True):
+                for word, total in zip(words.values(), totals, strict=True):
                     gate.store(word, gate.load(word) + total)
+
+    pool = total
 
     @contextmanager
     def _units(self) -> Iterator[tuple[Job, Value]]:
@@ -150,18 +167,28 @@ class _Writer:
                 spare.set(span - (span >> 1) - 2)
             yield self._job(found.get()), unit - firsts.load(found.get())
 
+    def _segment(self, job: Job, unit: Value) -> tuple[Value, AbstractContextManager[Value]]:
+        """A segment's number, and a loop over its lines."""
+        count = job.lines_per_segment()
+        first = job.words.load(Column.BEGIN) + unit * count
+        return first // count, self.code.strided(
+            first, (first + count).at_most(job.words.load(Column.END)), 1
+        )
+
+    def swap(self) -> None:
+        with self._units() as (job, unit), self.code.when(job.active()):
+            swap.swap(job, _READER, self._segment(job, unit)[1])
+
     def reduce(self) -> None:
         code = self.code
         with self._units() as (job, unit), code.when(job.active()) if self.step.stage else nullcontext():
-            count, partials = job.lines_per_segment(), job.array(Column.PARTIALS, "float64")
-            first = job.words.load(Column.BEGIN) + unit * count
-            lines = code.strided(first, (first + count).at_most(job.words.load(Column.END)), 1)
+            (segment, lines), partials = self._segment(job, unit), job.array(Column.PARTIALS, "float64")
             totals = partial_sums(Element(job), _READER, self.step, lines)
             with code.when(code.lane.equals(0)):
                 for place, total in totals.items():
-                    partials.store(first // count * partial_width(self.kernel.layout.sums) + place, total)
+                    partials.store(segment * partial_width(self.kernel.layout.sums) + place, total)
 
-    measure = reduce
+    measure = skim = reduce
 
     def update(self) -> None:
         size = tile(self.kernel, self.knobs)

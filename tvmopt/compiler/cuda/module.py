@@ -56,6 +56,7 @@ def sources(kernels: Sequence[tuple[Kernel, Knobs]], target: Target, single: boo
         passes = [f'{{{each.bit}, TVMOPT_{grid}, "{name}_{each.name}"}}' for each, grid in launches(kernel)]
         fields: dict[str, object] = {
             "words": kernel.layout.words,
+            "least_lines": kernel.layout.least_lines,
             "tile": tile(kernel, knobs),
             "threads": knobs.threads,
         }

@@ -19,13 +19,22 @@ class Axes(Flag):
 
     TENSORS, ROWS, COLUMNS = 1, 2, 4
     ROW = TENSORS | ROWS
+    COLUMN = TENSORS | COLUMNS
     ELEMENT = TENSORS | ROWS | COLUMNS
 
 
 CONDITIONS = ops.CONDITIONS
 # What each reduction's result varies along, and the passes that it adds. A row is summed while in cache.
 # "hold" writes its argument to the workspace for matrix products: see matrices.py.
-REDUCTIONS = {"tensor_sum": (Axes.TENSORS, 1), "row_mean": (Axes.ROW, 0), "hold": (Axes.ELEMENT, 1)}
+REDUCTIONS = {
+    "global_sum": (Axes(0), 1),
+    "tensor_sum": (Axes.TENSORS, 1),
+    "column_mean": (Axes.COLUMN, 1),
+    "row_mean": (Axes.ROW, 0),
+    "hold": (Axes.ELEMENT, 1),
+}
+SUMS = ("tensor_sum", "global_sum")
+AXES = {"element": Axes.ELEMENT, "row": Axes.ROW, "column": Axes.COLUMN}  # of a state, by what it is per
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +71,8 @@ class Graph:
             return args[0]
         if op == "mul" and args[0] is one:
             return args[1]
+        if op == "column_mean" and Axes.ROWS not in args[0].axes:
+            return args[0]
         if op == "not" and args[0].op == "not":
             return args[0].args[0]
         if op == "pow" and args[1].op == "constant" and (power := self._cheap_power(args[0], args[1].key)):
@@ -125,6 +136,7 @@ class Trace:
     weight: Node
     states: Mapping[str, Node]
     scalars: Mapping[str, Node]
+    swap: "Trace | None" = None  # its "scale" is 1 to train and 0 to evaluate
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -133,11 +145,16 @@ class Trace:
     @cached_property
     def sums(self) -> list[Node]:
         """In the order of the passes that take them."""
-        return sorted((node for node in self.nodes if node.op == "tensor_sum"), key=lambda node: node.stage)
+        return sorted((node for node in self.nodes if node.op in SUMS), key=lambda node: node.stage)
 
     def places(self, stage: int) -> range:
         """Where one stage's sums stand among all."""
         return range(*(sum(node.stage < end for node in self.sums) for end in (stage, stage + 1)))
+
+    @cached_property
+    def pooled(self) -> dict[int, int]:
+        """For each sum over all tensors, by its place among the sums, its place in the gate's pool."""
+        return {i: int(node.args[1].key or 0) for i, node in enumerate(self.sums) if node.op == "global_sum"}
 
     @cached_property
     def means(self) -> list[Node]:
@@ -150,7 +167,7 @@ class Trace:
     @cached_property
     def coefficients(self) -> list[Node]:
         """The values that are computed once for each tensor, in float64, and read by the element stage."""
-        users = [node for node in self.nodes if not node.per_tensor or node.op == "tensor_sum"]
+        users = [node for node in self.nodes if not node.per_tensor or node.op in SUMS]
         read = [self.amount, *self.states.values(), *(arg for node in users for arg in node.args)]
         return list(dict.fromkeys(node for node in read if node.is_coefficient))
 
@@ -159,6 +176,5 @@ class Trace:
         place = {node: index for index, node in enumerate(self.nodes)}
         body = [(node.op, node.key, [place[arg] for arg in node.args]) for node in self.nodes]
         results = {name: place[node] for name, node in {**self.states, **self.scalars}.items()}
-        return hashlib.sha256(
-            repr((body, place[self.amount], place[self.weight], results)).encode()
-        ).hexdigest()
+        whole = repr((body, place[self.amount], place[self.weight], results))
+        return hashlib.sha256((whole + (self.swap.digest if self.swap else "")).encode()).hexdigest()

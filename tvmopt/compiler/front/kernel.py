@@ -1,13 +1,16 @@
 """Joins a traced rule to its storage formats, and lays out the job that its code reads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...rules import Rule, Scalar, State
 from ...rules.contract import Widened
 from ...runtime.abi.formats import FORMATS, HALF, MINIFLOAT
 from ...runtime.abi.job import Clock
-from ...runtime.abi.passes import passes_for
+from ...runtime.abi.passes import MOST_PASSES, Pass, Phase, passes_for
 from ...runtime.abi.spec import HIDDEN, Layout, Spec, StoredState
+from ...runtime.errors import RuleError
+from .columns import Columns
 from .graph import Trace
 from .statements import Program, program
 from .tracing import trace
@@ -20,6 +23,7 @@ class Kernel:
     states: dict[str, State]
     layout: Layout
     program: Program
+    columns: Columns
 
     @property
     def spec(self) -> Spec:
@@ -29,9 +33,14 @@ class Kernel:
     def narrow(self) -> bool:
         """Whether all that it reads is bfloat16 or a window onto it."""
         formats = {self.spec.dtype, self.spec.grad_dtype, *(state.format for state in self.layout.states)}
-        if self.layout.workspace:
-            return False
-        return formats <= {"bfloat16", MINIFLOAT.name} and self.spec.weights not in HIDDEN
+        wide = self.spec.weights in HIDDEN or self.columns.used or self.layout.workspace
+        return formats <= {"bfloat16", MINIFLOAT.name} and not wide
+
+    def seen_by(self, step: Pass) -> "Kernel":
+        """The passes that swap the weights read the same job, and compute another graph."""
+        if not (self.trace.swap and step.bit & Phase.SWAP):
+            return self
+        return replace(self, trace=self.trace.swap, columns=Columns(self.trace.swap, {}))
 
     @property
     def earlier(self) -> "Kernel | None":
@@ -78,28 +87,64 @@ def _laid_out(rule: Rule, spec: Spec, traced: Trace, arrays: dict[str, State]) -
     always = rule.states(switches - set(rule.signature.hypers))
     stored = tuple(
         StoredState(
-            name, _format(state, spec), state.nonnegative, state.per_row, state.initial, name not in always
+            name, _format(x, spec), x.nonnegative, x.per_row, x.initial, name not in always, x.per_column
         )
-        for name, state in arrays.items()
+        for name, x in arrays.items()
     )
+    from_weight = [name for name, state in arrays.items() if state.from_weight]
+    for name in set(from_weight) - always.keys():
+        raise RuleError(f"rule {rule.name}: {name!r} starts from the weight, so no hyperparameter may add it")
+    columns = Columns(traced, {name: traced.states[name] for name, x in arrays.items() if x.per_column})
     scalars = tuple(
         (name, float(state.initial)) for name, state in declared.items() if isinstance(state, Scalar)
     )
-    matrices = not traced.operations.isdisjoint(("height", "width", "hold"))
+    matrices = columns.used or not traced.operations.isdisjoint(("height", "width", "hold"))
     by_row = matrices or bool(traced.means) or any(state.per_row for state in stored)
     products = program(traced)
-    passes = passes_for(max((node.stage for node in (*traced.sums, *products.held)), default=0))
-    takes_rows = rule.rows and not matrices
-    layout = Layout(spec, stored, scalars, len(traced.sums), by_row, 0, passes, matrices, takes_rows)
+    if len(own := list(_passes(traced, columns))) > MOST_PASSES:
+        raise RuleError(
+            f"rule {rule.name}: its reductions nest so deep that they need over {MOST_PASSES} passes"
+        )
+    layout = Layout(
+        spec,
+        stored,
+        scalars,
+        len(traced.sums),
+        by_row,
+        words=0,
+        passes=passes_for(own, swaps=bool(traced.swap) and spec.mode == "dense"),
+        matrices=matrices,
+        takes_rows=rule.rows and not (matrices or from_weight or rule.swap),
+        workspace=products.places,
+        kept=(len(columns.row_values), len(columns.summed), len(columns.values)),
+        shared=tuple(name for name, x in declared.items() if isinstance(x, Scalar) and x.shared),
+        pooled=len(traced.pooled),
+    )
     if spec.mode == "rows":
         layout.check_takes_rows()
-    unsized = Kernel(rule, traced, arrays, layout, products)
-    words = unsized.coefficient_column + len(traced.coefficients) + len(products.places)
-    return replace(unsized, layout=replace(unsized.layout, words=words, workspace=products.places))
+    unsized = Kernel(rule, traced, arrays, layout, products, columns)
+    words = unsized.coefficient_column + max(
+        len(each.coefficients) for each in (traced, traced.swap or traced)
+    )
+    return replace(unsized, layout=replace(unsized.layout, words=words + len(products.places)))
+
+
+def _passes(traced: Trace, columns: Columns) -> Iterator[tuple[str, int]]:
+    """The kind and stage of each pass between the first and the last. A stage sweeps the elements once."""
+    for stage in range(max(node.stage for node in traced.nodes) + 1):
+        places = traced.places(stage)
+        if columns.reductions(stage):
+            yield "skim" if columns.skims(stage) else "reduce", stage
+        if traced.pooled.keys() & places:
+            yield "pool", stage
+        if places or any(node.op == "hold" for node in columns.reductions(stage)):  # products follow it
+            yield "combine", stage
+        if stage in columns.stages:
+            yield "columns", stage
 
 
 def _format(state: State, spec: Spec) -> str:
-    least = 32 if state.per_row else state.min_bits
+    least = 32 if state.per != "element" or state.from_weight else state.min_bits
     if spec.state == "float32" or least == 32:
         return spec.compute_dtype
     fits = FORMATS[spec.state].bits >= least and not (state.wide_range and spec.state == HALF.name)

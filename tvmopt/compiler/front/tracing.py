@@ -10,8 +10,10 @@ from ...rules import Rule, Scalar, State, ops
 from ...rules.contract import States
 from ...rules.ops import Symbol
 from ...rules.registry import located
+from ...runtime.abi.job import MOST_POOLED
+from ...runtime.abi.spec import MODE
 from ...runtime.errors import RuleError, unknown
-from .graph import CONDITIONS, Axes, Graph, Node, Trace, resolve
+from .graph import AXES, CONDITIONS, REDUCTIONS, SUMS, Axes, Graph, Node, Trace, resolve
 from .matrices import OPERATIONS, Holding
 from .statements import program
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 MOST_OPERATIONS = 20_000
 MOST_REDUCTIONS = 256
+_REDUCING = (*SUMS, "row_mean", "column_mean")
 
 
 class _UnknownNameError(RuleError, AttributeError):
@@ -49,7 +52,7 @@ class _Recording(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.graph, self._operations = Graph(), 0
+        self.graph, self._operations, self._pooled = Graph(), 0, 0
         self._holding = Holding(self.graph)
         self._nodes: dict[Symbol, Node] = {}
         self._translation: Translation | None = None
@@ -75,6 +78,12 @@ class _Recording(ExitStack):
         self._operations += 1
         if self._operations > MOST_OPERATIONS:
             raise RuleError(f"it has more operations than the limit of {MOST_OPERATIONS:,}")
+
+    def next_pooled(self) -> int:
+        self._pooled += 1
+        if self._pooled > MOST_POOLED:
+            raise RuleError(f"it calls global_sum() more often than the limit of {MOST_POOLED}")
+        return self._pooled - 1
 
     def leaf(self, op: str, axes: Axes, key: str | int | None = None, truth: bool = False) -> Symbol:
         return Symbol("input", key=self.graph.leaf(op, axes, key), truth=truth)
@@ -117,6 +126,7 @@ def trace(rule: Rule, switches: Set[str]) -> Trace:
         _check_axes(found, declared)
         _check_counts(found, rule)
         program(found)
+        _check_joint(found, declared, rule.signature.joint)
     except Exception as error:
         filename = getattr(getattr(rule.function, "__code__", None), "co_filename", "")
         raise RuleError(f"rule {rule.name}: {located(error, filename)}{_cause(error)}") from error
@@ -137,11 +147,9 @@ def _run(rule: Rule, switches: Set[str], declared: States, recording: _Recording
     graph, signature = recording.graph, rule.signature
     hypers: dict[str, Any] = {name: name in switches for name in (*signature.switches, *signature.ranks)}
     for name, hyper in signature.hypers.items():
+        axes, flag = Axes(0) if hyper.shared else Axes.TENSORS, isinstance(hyper.default, bool)
         parts = tuple(
-            recording.leaf(
-                "hyper", Axes.TENSORS, signature.columns[name] + i, isinstance(hyper.default, bool)
-            )
-            for i in range(hyper.size)
+            recording.leaf("hyper", axes, signature.columns[name] + i, flag) for i in range(hyper.size)
         )
         hypers[name] = parts if isinstance(hyper.default, tuple) else parts[0]
         if hyper.switch == "given" and name not in switches:
@@ -150,19 +158,36 @@ def _run(rule: Rule, switches: Set[str], declared: States, recording: _Recording
     hypers["first"] = recording.leaf("first", Axes.TENSORS, truth=True)
     hypers["has"] = _Inputs("switch", {name: name in switches for name in signature.structural}).__getitem__
     states = {
-        name: recording.leaf("scalar", Axes.TENSORS, name)
-        if isinstance(state, Scalar)
-        else recording.leaf("state", Axes.ROW if state.per_row else Axes.ELEMENT, name)
+        name: recording.leaf("scalar" if isinstance(state, Scalar) else "state", axes_of(state), name)
         for name, state in declared.items()
     }
-    weight = graph.leaf("weight", Axes.ELEMENT)
-    inputs = Symbol("input", key=weight), Symbol("input", key=_gradient(rule, graph))
-    result = rule.function(*inputs, _Inputs("state", states), _Inputs("hyperparameter", hypers))
-    returned, updated = _results(result, declared)
+    weight, h = graph.leaf("weight", Axes.ELEMENT), _Inputs("hyperparameter", hypers)
+    w, g = Symbol("input", key=weight), Symbol("input", key=_gradient(rule, graph))
+    started = {
+        name: ops.where(hypers["step"] == 1, w, states[name])
+        for name, state in declared.items()
+        if isinstance(state, State) and state.from_weight
+    }
+    result = rule.function(w, g, _Inputs("state", states | started), h)
+    own = {name: state for name, state in declared.items() if not (rule.swap and name == MODE)}
+    returned, updated = _results(result, own)
+    updated = {name: updated.get(name, states[name]) for name in declared}
     amount, new = recording.number(returned), {name: recording.number(expr) for name, expr in updated.items()}
     amount, new_weight = _applied(graph, weight, amount)
     scalars = {name: new.pop(name) for name, state in declared.items() if isinstance(state, Scalar)}
-    return Trace(amount, new_weight, new, scalars)
+    if not rule.swap:
+        return Trace(amount, new_weight, new, scalars)
+    to_evaluate, to_train = (
+        _expression("a swap", each(w, _Inputs("state", states), h)) for each in rule.swap
+    )
+    training = recording.leaf("scale", Axes.TENSORS)
+    swapped = recording.number(ops.where(training, to_train, to_evaluate))
+    kept = {name: recording.number(training if name == MODE else states[name]) for name in scalars}
+    return Trace(amount, new_weight, new, scalars, Trace(swapped, swapped, {}, kept))
+
+
+def axes_of(state: State | Scalar) -> Axes:
+    return AXES[state.per] if isinstance(state, State) else Axes(0) if state.shared else Axes.TENSORS
 
 
 def _gradient(rule: Rule, graph: Graph) -> Node:
@@ -220,14 +245,36 @@ def _check_counts(found: Trace, rule: Rule) -> None:
 def _check_axes(found: Trace, declared: States) -> None:
     for name in found.operations & {"assigned", "bounded"}:
         raise RuleError(f"{name}() may only wrap the whole amount that the rule returns")
-    if len(found.sums) + len(found.means) > MOST_REDUCTIONS:
+    if sum(node.op in _REDUCING for node in found.nodes) > MOST_REDUCTIONS:
         raise RuleError(f"it has more sums and means than the limit of {MOST_REDUCTIONS}")
     for name, node in found.scalars.items():
         if not node.per_tensor:
             raise RuleError(f"the Scalar {name!r} gets a value for each element; reduce it with tensor_sum()")
     for name, node in found.states.items():
         state = declared[name]
-        if isinstance(state, State) and state.per_row and node.axes not in Axes.ROW:
+        if isinstance(state, State) and node.axes not in AXES[state.per]:
+            found_per = next(per for per, axes in AXES.items() if axes == node.axes)
             raise RuleError(
-                f"the per-row state {name!r} gets a value for each element; reduce it with row_mean()"
+                f"the per-{state.per} state {name!r} gets a value for each {found_per}; "
+                f"reduce it with {state.per}_mean()"
+            )
+    if found.swap and any(node.op in REDUCTIONS or node.axes == Axes.COLUMN for node in found.swap.nodes):
+        raise RuleError("a swap can't take sums, means or products, or read a per-column state")
+
+
+def _check_joint(found: Trace, declared: States, joint: bool) -> None:
+    shared = [name for name in found.scalars if axes_of(declared[name]) == Axes(0)]
+    if (shared or found.pooled) and not joint:
+        raise RuleError("global_sum() and shared scalars need @rule(joint=True)")
+    if (found.pooled or found.swap) and "hold" in found.operations:
+        raise RuleError(
+            "matrix products go one tensor at a time, so they can't go with global_sum() or a swap"
+        )
+    if len({found.sums[place].stage for place in found.pooled}) > 1:
+        raise RuleError("one pass takes every global_sum(), so none may wait for more sums than another does")
+    for name in shared:
+        if found.scalars[name].axes:
+            raise RuleError(
+                f"the shared Scalar {name!r} gets a value for each tensor; it may depend only on "
+                "global_sum(), shared scalars and Hyper(shared=True)"
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ...runtime.abi.formats import FORMATS
 from ...runtime.abi.job import SEGMENT, Clock, Column, GateWord, partial_width
 from ..formats import noise
 from ..front.graph import CONDITIONS, Node
@@ -30,13 +31,13 @@ class Job:
     def active(self) -> Value:
         return self.words.load(Column.ACTIVE).differs(0)
 
-    def coefficient(self, node: Node) -> Value:
+    def coefficient(self, node: Node, dtype: str | None = None) -> Value:
         stored = self.numbers.load(
             self.kernel.coefficient_column + self.kernel.trace.coefficients.index(node)
         )
         if node.op in CONDITIONS:
             return stored.differs(0.0)
-        value = stored.to(self.kernel.spec.compute_dtype)
+        value = stored.to(dtype or self.kernel.spec.compute_dtype)
         return value.is_number().select(value, math.nan)  # a tidy one: see Lowering.tidy_nans
 
     def size(self, name: str) -> Value:
@@ -47,7 +48,8 @@ class Job:
         return count if name == "count" else width
 
     def lines_per_segment(self) -> Value:
-        return (self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)).at_least(1)
+        fitting = self.code.value(SEGMENT, "int64") // self.words.load(Column.WIDTH)
+        return fitting.at_least(self.kernel.layout.least_lines)
 
     def segments(self) -> Value:
         lines = self.lines_per_segment()
@@ -63,10 +65,18 @@ class Job:
         return [total.get() for total in totals]
 
 
-def add_to_gate(job: Job, gate_address: Value) -> None:
-    gate = job.code.memory(gate_address, "float64")
-    for word, total in zip((GateWord.SQUARES, GateWord.POISON), job.partial_sums(2), strict=True):
-        gate.store(word, gate.load(word) + total)
+def gate_words(kernel: Kernel, stage: int) -> dict[int, int]:
+    """The gate's word for each partial sum that goes there: the norm's, or those over all tensors."""
+    if not stage:
+        return {0: GateWord.SQUARES, 1: GateWord.POISON}
+    return {place: GateWord.POOL + word for place, word in kernel.trace.pooled.items()}
+
+
+def add_to_gate(job: Job, gate_address: Value, stage: int) -> None:
+    gate, words = job.code.memory(gate_address, "float64"), gate_words(job.kernel, stage)
+    totals = job.partial_sums(max(words) + 1)
+    for place, word in words.items():
+        gate.store(word, gate.load(word) + totals[place])
 
 
 def decide(code: Code, gate_address: Value) -> tuple[Value, Value]:
@@ -99,21 +109,28 @@ def prepare(job: Job, scale: Value, going: Value, previous: Job | None = None) -
                 "fabs", job.numbers.load(kernel.layout.hyper_column + kernel.rule.signature.columns[name])
             )
             going = going & (value > 0.0) & (value < math.inf)
+    clock = job.array(Column.CLOCK, "float64")
+    if kernel.trace.swap:
+        going = going & clock.load(kernel.layout.mode_word).differs(0.0)
     job.words.store(Column.ACTIVE, 0)
     with code.when(going):
-        clock = job.array(Column.CLOCK, "float64")
-        for word in range(kernel.clock_size):
-            job.numbers.store(kernel.past_column + word, clock.load(word))
-        job.numbers.store(Column.SCALE, scale)
+        take_inputs(job, scale)
         step = clock.load(Clock.STEP) + 1.0
         if previous is None or kernel.layout.scalars:
-            _compute(job, 0, ())
+            compute(job, 0, ())
         else:
             _copy_or_compute(job, previous)
         clock.store(Clock.STEP, step)
         clock.store(Clock.FRESH, 0.0)
         job.words.store(Column.KEY, noise.step_key(job.words.load(Column.STREAM), step))
         job.words.store(Column.ACTIVE, 1)
+
+
+def take_inputs(job: Job, scale: Value) -> None:
+    clock = job.array(Column.CLOCK, "float64")
+    for word in range(job.kernel.clock_size):
+        job.numbers.store(job.kernel.past_column + word, clock.load(word))
+    job.numbers.store(Column.SCALE, scale)
 
 
 def _copy_or_compute(job: Job, previous: Job) -> None:
@@ -126,16 +143,24 @@ def _copy_or_compute(job: Job, previous: Job) -> None:
         for column in range(kernel.coefficient_column, kernel.layout.words):
             job.words.store(column, previous.words.load(column))
     with job.code.otherwise():
-        _compute(job, 0, ())
+        compute(job, 0, ())
 
 
-def combine(job: Job, stage: int) -> None:
-    """Compute the coefficients that depend on sums over the tensor."""
-    with job.code.when(job.active()):
-        _compute(job, stage, job.partial_sums(job.kernel.trace.places(stage).stop))
+def combine(job: Job, stage: int, gate_address: Value) -> None:
+    """Compute the coefficients that depend on sums. With no gate, this tensor is the only one."""
+    code = job.code
+    with code.when(job.active()):
+        sums = job.partial_sums(job.kernel.trace.places(stage).stop)
+        for place, word in gate_words(job.kernel, stage).items():
+            if place < len(sums):
+                total = Cell(sums[place])
+                with code.when(gate_address.differs(0)):
+                    total.set(code.memory(gate_address, "float64").load(word))
+                sums[place] = total.get()
+        compute(job, stage, sums)
 
 
-def _compute(job: Job, stage: int, sums: Sequence[Value]) -> None:
+def compute(job: Job, stage: int, sums: Sequence[Value]) -> None:
     """Store the coefficients and the new scalar states of one stage."""
     kernel, numbers = job.kernel, job.numbers
     one = job.code.value(1.0, "float64")
@@ -157,7 +182,9 @@ def _compute(job: Job, stage: int, sums: Sequence[Value]) -> None:
                 return numbers.load(Column.SCALE)
             case size, _ if size in _SIZES:
                 return job.size(size).to("float64")
-            case "tensor_sum", _:
+            case "epsilon", _:
+                return one * 2.0 ** (1 - FORMATS[kernel.spec.compute_dtype].precision)
+            case "tensor_sum" | "global_sum", _:
                 return sums[kernel.trace.sums.index(node)]
         return None
 

@@ -1,5 +1,6 @@
 """The element stage: load, widen, apply the rule, round and store. It knows nothing of loops."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -8,11 +9,12 @@ from ...runtime.abi.spec import LOW, MASTER, StoredState
 from ..formats import storage
 from ..formats.minifloat import Coding, Minifloat
 from ..formats.noise import next_key
-from ..front.graph import Node
+from ..front.graph import Axes, Node
 from ..ir.emit import Array, Value
 from ..ir.evaluate import Evaluation
 from .coefficients import Job
-from .lines import Line, Lines, Place
+from .lines import MEMORY, Line, Lines, Place
+from .workspace import Workspace
 
 
 class Element:
@@ -30,6 +32,7 @@ class Element:
             {node: job.array(first + matrix.place, self.spec.compute_dtype) for node, matrix in each.items()}
             for each in (program.held, program.results)
         )
+        self.workspace = Workspace(job) if job.kernel.columns.used else None
         self._coefficients = {node: job.coefficient(node) for node in self.trace.coefficients}
         # When all inputs are narrow, no NaN has low bits, and rounding to bfloat16 needs no guard.
         self._tidy = job.kernel.narrow and self.code.lowering.tidy_nans
@@ -38,6 +41,8 @@ class Element:
         """Evaluates nodes at `place`, loading what they need. Results may be scalars."""
 
         def given(node: Node) -> Value | None:
+            if self.workspace and node.axes == Axes.COLUMN:
+                return self.workspace.load_value(node, place.offset + place.line.first_column, place.lanes)
             match node.op, node.key:
                 case "weight", _:
                     return self._load_weight(place)
@@ -65,20 +70,31 @@ class Element:
             place.lanes
         )
         new = {
-            name: evaluate(node) for name, node in self.trace.states.items() if not self.states[name].per_row
+            name: evaluate(node)
+            for name, node in self.trace.states.items()
+            if self.states[name].per == "element"
         }
         if self.spec.mode == "out":
             narrowed = result if self.spec.grad_dtype == "float64" else result.to("float32")
             place.store(Column.OUT, storage.nearest(narrowed, self.spec.grad_dtype))
         else:
-            self._store_weight(place, result)
+            self.store_weight(place, result)
         for name, value in new.items():
             if name not in self.blocked:
-                place.store(self._columns[name], self._rounded(name, place, value.spread(place.lanes)))
+                with self._when_changed(name, place):
+                    place.store(self._columns[name], self._rounded(name, place, value.spread(place.lanes)))
         return {
             name: form.rounded(new[name].to("float32").spread(place.lanes), self._random(name, place))
             for name, form in self.blocked.items()
         }
+
+    def _when_changed(self, name: str, place: Place) -> AbstractContextManager[None]:
+        """Spares the write of a state that most steps leave alone. Registers are always written back."""
+        node = self.trace.states[name]
+        kept = node.op == "select" and (node.args[2].op, node.args[2].key) == ("state", name)
+        if kept and node.args[0].per_tensor and place.access is MEMORY:
+            return self.code.when(self._coefficients[node.args[0]])
+        return nullcontext()
 
     def block_coding(self, name: str, scale_byte: Value, line: Line, start: Value) -> Coding:
         """How to encode the block at `start`."""
@@ -110,7 +126,7 @@ class Element:
             return storage.followed(stored, place.load(self._columns[MASTER]), self.spec.dtype)
         return storage.widen(stored, self.spec.dtype)
 
-    def _store_weight(self, place: Place, value: Value) -> None:
+    def store_weight(self, place: Place, value: Value) -> None:
         if self.spec.weights == "split":
             stored, low = storage.split(value)
             place.store(self._columns[LOW], low)

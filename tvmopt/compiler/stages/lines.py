@@ -94,6 +94,7 @@ class Line:
     more: Value | None = None  # the next position to merge into the gradient, or -1
     row_values: dict[Node | str, Value] = field(default_factory=dict)  # row means, per-row states by name
     held: Array | None = None  # the summed gradient, if the row is repeated and short
+    first_column: Value | None = None  # among the columns of all matrices
 
     @property
     def arrays(self) -> dict[int, Array]:

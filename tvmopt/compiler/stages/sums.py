@@ -1,15 +1,20 @@
 """Sums over a line or a segment. They are float64, in an order that no schedule changes."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from ...runtime.abi.passes import Pass
+from ..front.columns import needed_means
 from ..front.graph import Node, walk
 from ..ir.emit import Cell, Code, Value
 from .element import Element
 from .lines import Line, Place
+from .workspace import Workspace
+
+Terms = Callable[[Place], Iterable[Value]]
 
 
 class Fold:
@@ -41,7 +46,7 @@ class Reader:
     def sums(self, code: Code, count: int) -> list[Fold]:
         return [Fold(code, "float64", Value.__add__, self.lanes) for _ in range(count)]
 
-    def add(self, sums: Sequence[Fold], line: Line, terms: Callable[[Place], Iterable[Value]]) -> None:
+    def add(self, sums: Sequence[Fold], line: Line, terms: Terms) -> None:
         def body(place: Place) -> None:
             for total, term in zip(sums, terms(place), strict=False):
                 total.add(term.to("float64").spread(place.lanes))
@@ -49,9 +54,7 @@ class Reader:
         self.sweep(line, body)
 
 
-def _terms(
-    element: Element, reductions: Sequence[Node], stage: int = 0
-) -> Callable[[Place], Iterable[Value]]:
+def _terms(element: Element, reductions: Sequence[Node], stage: int = 0) -> Terms:
     """It also writes what the products of `stage` need."""
 
     def terms(place: Place) -> Iterable[Value]:
@@ -69,21 +72,30 @@ def _norm_terms(place: Place) -> Iterable[Value]:
     return gradient * gradient, gradient * 0.0
 
 
-def read_row(element: Element, reader: Reader, line: Line, roots: Iterable[Node]) -> None:
-    """Find the per-row states, and the row means that `roots` need: one sweep for each level of nesting."""
+def read_row(
+    element: Element, reader: Reader, line: Line, roots: Iterable[Node], stage: float = math.inf
+) -> None:
+    """Find the per-row states, and the row means that `roots` need: one sweep for each level of nesting.
+
+    `stage` is that of the pass, unless it is the last.
+    """
     element.load_row_states(line)
-    needed = set(roots)
-    for node in reversed(element.trace.nodes):
-        needed.update(node.args if node in needed and not node.per_tensor else ())
-    means = [node for node in element.trace.means if node in needed]
+    means, space, dtype = needed_means(element.trace, roots), element.workspace, element.spec.compute_dtype
+    if space:
+        line.first_column = space.first_column(line.row)
+        known = [mean for mean in means if space.plan.kept.get(mean, stage) < stage]
+        line.row_values |= {mean: space.rows[mean].load(line.row).to(dtype) for mean in known}
+        means = [mean for mean in means if mean not in known]
     while means:
         ready = [mean for mean in means if set(means).isdisjoint(walk(mean.args))]
         sums = reader.sums(element.code, len(ready))
         reader.add(sums, line, _terms(element, ready))
         for mean, total in zip(ready, sums, strict=True):
-            line.row_values[mean] = (total.result() / line.length.to("float64")).to(
-                element.spec.compute_dtype
-            )
+            found = total.result() / line.length.to("float64")
+            line.row_values[mean] = found.to(dtype)
+            if space and mean in space.plan.kept:
+                with element.code.one_lane():
+                    space.rows[mean].store(line.row, found)
         element.code.barrier()  # a thread may now write what another has read
         means = [mean for mean in means if mean not in ready]
 
@@ -91,17 +103,48 @@ def read_row(element: Element, reader: Reader, line: Line, roots: Iterable[Node]
 def partial_sums(
     element: Element, reader: Reader, sweep: Pass, segment: AbstractContextManager[Value]
 ) -> dict[int, Value]:
-    """A segment's sums in a "measure" or "reduce" pass, by their places. `segment` counts its lines."""
-    code, measuring = element.code, sweep.kind == "measure"
-    places = range(2) if measuring else element.trace.places(sweep.stage)
-    nodes = [] if measuring else element.trace.sums[places.start : places.stop]
-    # Squares of float32 values can't overflow float64, so there the one sum shows NaN and infinity too.
-    sums = reader.sums(
-        code, (2 if element.spec.compute_dtype == "float64" else 1) if measuring else len(nodes)
-    )
-    with segment as number:
+    """A segment's sums in a pass that only reads, by their places. `segment` counts its lines."""
+    code, space = element.code, element.workspace
+    if sweep.kind == "measure":
+        # Squares of float32 values can't overflow float64, so there the one sum shows NaN and infinity too.
+        sums = reader.sums(code, 2 if element.spec.compute_dtype == "float64" else 1)
+        with segment as number:
+            reader.add(sums, element.lines.merged(number), _norm_terms)
+        totals = [total.result() for total in sums]
+        return {0: totals[0], 1: totals[-1] * 0.0}
+    places = element.trace.places(sweep.stage)
+    nodes, sums = element.trace.sums[places.start : places.stop], reader.sums(code, len(places))
+    means = [mean for mean in space.plan.means if mean.stage == sweep.stage] if space else []
+    skimmed = space if sweep.kind == "skim" else None
+    with segment as number, code.when(skimmed.opens_matrix(number)) if skimmed else nullcontext():
         line = element.lines.merged(number)
-        read_row(element, reader, line, [*(node.args[0] for node in nodes), *element.held(sweep.stage)])
-        reader.add(sums, line, _norm_terms if measuring else _terms(element, nodes, sweep.stage))
-    totals = [total.result() for total in sums]
-    return dict(zip(places, [totals[0], totals[-1] * 0.0] if measuring else totals, strict=True))
+        roots = [*(node.args[0] for node in (*nodes, *means)), *element.held(sweep.stage)]
+        read_row(element, reader, line, roots, sweep.stage)
+        summed = [mean for mean in means if space and mean in space.sums]
+        terms = _terms(element, [*summed, *nodes], sweep.stage)
+        reader.add(sums, line, _adding_columns(element, space, line, means, terms) if space else terms)
+        if means:
+            code.barrier()  # a column may fall to another thread in the next line
+    totals = [total.result() * skimmed.height.to("float64") if skimmed else total.result() for total in sums]
+    return dict(zip(places, totals, strict=True))
+
+
+def _adding_columns(
+    element: Element, space: Workspace, line: Line, means: Sequence[Node], terms: Terms
+) -> Terms:
+    """Adds the first of `terms` to the columns' sums for `means`, and gives the rest."""
+    code, summed = element.code, [mean for mean in means if mean in space.sums]
+    for mean in (mean for mean in means if mean not in summed):
+        term = element.evaluation(Place(line, code.value(0, "int64"), 1))(mean.args[0])
+        with code.one_lane():
+            space.rows[mean].store(line.row, term.to("float64"))
+    first, opens = space.piece(line.row) * space.width, space.opens_piece(line.row)
+
+    def others(place: Place) -> Iterable[Value]:
+        found, index = list(terms(place)), first + place.offset
+        for mean, term in zip(summed, found, strict=False):
+            so_far = opens.select(0.0, space.sums[mean].load(index, place.lanes))
+            space.sums[mean].store(index, so_far + term.to("float64"))
+        return found[len(summed) :]
+
+    return others

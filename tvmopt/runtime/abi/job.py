@@ -6,6 +6,8 @@ Addresses point at line 0. Lines are grouped into segments, the unit of work and
 
 FLAT_WIDTH = 4096  # the line width of a parameter whose rows don't matter
 SEGMENT = 16384  # elements
+BAND = 64  # the fewest lines in a segment that has sums for each column, so that those stay small
+MOST_POOLED = 8
 
 
 class Column:
@@ -52,12 +54,19 @@ class GateWord:
     UNSCALE = 4  # multiplies every gradient
     NORM = 5  # "prepare" writes this and the next
     SKIPPED = 6
-    SIZE = 7
+    POOL = 7  # "pool" adds the rule's sums over all tensors from here on
+    SIZE = POOL + MOST_POOLED
 
 
-def lines_per_segment(width: int) -> int:
-    return max(1, SEGMENT // width)
+def lines_per_segment(width: int, least: int = 1) -> int:
+    return max(least, SEGMENT // width)
 
 
 def partial_width(sums: int) -> int:
     return max(2, sums)
+
+
+def workspace_words(kept: tuple[int, int, int], width: int, lines: int, segments: int, matrices: int) -> int:
+    """What follows a job's partial sums. See `Layout.kept`."""
+    rows, sums, values = kept
+    return rows * lines + (sums * (segments + matrices) + values * matrices) * width

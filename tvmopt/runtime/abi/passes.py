@@ -1,5 +1,6 @@
 """The passes that make up a step. Each kernel has a list of them, which its bundle stores."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -8,7 +9,8 @@ class Phase:
 
     NORM = 1 | 2
     FETCH = 1 << 8  # no pass: it has a GPU copy a hyperparameter into the jobs
-    STEP = ~(NORM | FETCH)
+    SWAP = 64 | 128  # its call has 1 for the gate to train, and 0 to evaluate
+    STEP = ~(NORM | FETCH | SWAP)
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Pass:
     kind: str  # names the code that a back end writes for it
     bit: int
     # A pass that reads no arrays runs once for each job. The others sweep its segments.
-    reads: str | None = None  # "gradient" or "all"
+    reads: str | None = None  # "gradient", "all", or just the workspace's "columns"
     writes: bool = False  # the caller's arrays
     stage: int = 0  # of the graph's nodes that it makes known
 
@@ -25,16 +27,26 @@ class Pass:
         return f"{self.kind}{self.stage or ''}"
 
 
-def passes_for(stages: int) -> tuple[Pass, ...]:
-    """The list for a rule whose sums over the tensor are nested `stages` deep."""
-    own = []
-    for stage in range(1, stages + 1):
-        bit = 8 if stage == 1 else Phase.FETCH << 2 * stage - 3  # bundle format 1 has the lower bits
-        own += [Pass("reduce", bit, "all", stage=stage), Pass("combine", 2 * bit, stage=stage)]
+# What a rule's own passes read, and do.
+_READS = {
+    "reduce": "all",  # the sums of one stage, by segment
+    "skim": "columns",  # the same where they are sums over columns alone
+    "pool": None,  # adds the sums over all tensors to the gate
+    "combine": None,  # the coefficients that depend on the sums
+    "columns": None,  # the values and states for each column
+}
+MOST_PASSES = 50  # of a rule's own, since each has a bit
+
+
+def passes_for(own: Iterable[tuple[str, int]], swaps: bool = False) -> tuple[Pass, ...]:
+    """The list for a rule with passes of these kinds and stages."""
+    bits = (8, 16, *(Phase.FETCH << shift for shift in range(1, MOST_PASSES)))  # bundle format 1 has 8 and 16
+    swap = Pass("aim", 64), Pass("swap", 128, "all", writes=True)  # between training and evaluation
     return (
         Pass("measure", 1, "gradient"),  # its squares, by segment
         Pass("total", 2),  # adds those to the gate
         Pass("prepare", 4),  # advances the clock and computes coefficients
-        *own,  # the rule's sums, by segment, and then the coefficients that depend on them
+        *(Pass(kind, bit, _READS[kind], stage=stage) for (kind, stage), bit in zip(own, bits, strict=False)),
         Pass("update", 32, "all", writes=True),
+        *(swap if swaps else ()),
     )

@@ -17,14 +17,15 @@ from ..errors import InvalidTypeError, InvalidValueError
 class Hyper:
     """A run-time hyperparameter. A bool default makes it a flag, and a tuple default a tuple.
 
-    `low` and `high` are inclusive bounds; `above` and `below` are exclusive. An `optional` one may be None,
-    which the rule sees as NaN. With `switch`, its being "nonzero" or "given" selects another kernel, and the
+    `low` and `high` are inclusive bounds; `above` and `below` are exclusive. An `optional` one, or any part
+    of it, may be None, which the rule sees as NaN.
+    With `switch`, its being "nonzero" or "given" selects another kernel, and the
     rule sees None for one that is not given. With `skips`, a zero, infinite or NaN value skips the step.
     A `whole` one is an integer. One with `choices` takes one of those names, and the rule sees its place
-    among them; None stands for the first.
+    among them; None stands for the first. A `shared` one must be the same for all parameters.
     """
 
-    default: float | bool | str | tuple[float, ...] | None
+    default: float | bool | str | tuple[float | None, ...] | None
     _: KW_ONLY
     low: float | None = None
     above: float | None = None
@@ -35,6 +36,7 @@ class Hyper:
     skips: bool = False
     whole: bool = False
     choices: tuple[str, ...] = ()
+    shared: bool = False
 
     @property
     def size(self) -> int:
@@ -80,6 +82,8 @@ class Hyper:
         return [self._number(name, part, value) for part in value]
 
     def _number(self, name: str, value: Any, whole: Any) -> float:
+        if value is None and self.optional:
+            return math.nan
         number = value if type(value) is float else parse_number(name, value)
         if self.skips:
             return number
@@ -100,13 +104,15 @@ class Hyper:
 class Switch:
     """A structural choice, fixed when an optimizer is created. The rule sees a Python bool.
 
-    While it is on, the hyperparameters in `needs` must be nonzero and those in `excludes` zero.
+    While it is on, the hyperparameters in `needs` must be nonzero and those in `excludes` zero. `needs` may
+    name other switches too. The hyperparameters that it `replaces` are None while it is on, and only then.
     """
 
     default: bool = False
     _: KW_ONLY
     needs: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,8 @@ class Signature:
     duplicates: str = "sum"
     ranks: Mapping[str, int] = field(default_factory=dict)  # see Rank
     keepdims: bool = False  # whether a state for each row or column has the weight's rank
+    joint: bool = False  # whether its tensors share sums or scalars, and so must step together
+    swaps: bool = False  # whether it has other weights for evaluation
 
     @cached_property
     def hypers(self) -> dict[str, Hyper]:

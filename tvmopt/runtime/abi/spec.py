@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import InvalidTypeError, InvalidValueError, unknown
 from .formats import FORMATS, ITEMSIZE, Format
-from .job import Column
-from .passes import Pass
+from .job import BAND, Clock, Column
+from .passes import Pass, Phase
 from .signature import tupled
 
 WEIGHTS = ("split", "master", "stochastic", "nearest")
@@ -20,6 +20,7 @@ DUPLICATES = ("sum", "sequential")
 MIXED_LIST = "mixed_list"  # a module's entry for weights that each choose one of its kernels
 
 LOW, MASTER = "weight_low", "weight_master"
+MODE = "train_mode"  # the scalar of a rule that swaps its weights: 1 to train, 0 to evaluate
 HIDDEN = {"split": (LOW, "int16"), "master": (MASTER, "float32")}
 
 _SPELLINGS = {
@@ -143,6 +144,31 @@ class Layout:
     matrices: bool = False  # whether its rows are those of matrices in the last two axes, stacked
     takes_rows: bool = True  # as gradients
     workspace: tuple[str, ...] = ()  # the sides of the matrices that its products need: see matrices.py
+    # The arrays that its passes leave for each other: of row values, of column sums, and of column values.
+    kept: tuple[int, int, int] = (0, 0, 0)
+    shared: tuple[str, ...] = ()  # the scalars that all of an optimizer's tensors have in common
+    pooled: int = 0  # how many of its sums are over all tensors
+
+    @property
+    def least_lines(self) -> int:
+        """In a segment."""
+        return BAND if self.kept[1] else 1
+
+    @cached_property
+    def pooling(self) -> int:
+        """The mask of a step's passes that every tensor must be through before any goes on, or 0."""
+        step = [each for each in self.passes if each.bit & Phase.STEP]
+        ends = [place + 1 for place, each in enumerate(step) if each.kind == "pool"]
+        return sum(each.bit for each in step[: max(ends, default=0)])
+
+    def scalar_word(self, name: str) -> int:
+        """Where a scalar stands in the clock."""
+        return Clock.SCALARS + [each for each, _ in self.scalars].index(name)
+
+    @property
+    def mode_word(self) -> int:
+        """The clock's word for the mode, in a rule that swaps its weights."""
+        return self.scalar_word(MODE)
 
     def check_takes_rows(self) -> None:
         if not self.takes_rows:
@@ -189,7 +215,6 @@ class Layout:
             "spec": Spec(**tupled(data["spec"])),
             "states": tuple(StoredState(**state) for state in data["states"]),
             "scalars": tuple((name, initial) for name, initial in data["scalars"]),
-            "workspace": tuple(data.get("workspace", ())),
             "passes": tuple(Pass(**each) for each in data["passes"]),
         }
-        return cls(**{**data, **nested})
+        return cls(**{**tupled(data), **nested})

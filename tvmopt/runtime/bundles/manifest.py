@@ -90,7 +90,8 @@ def migrated(module: Mapping[str, Any], found: int) -> Mapping[str, Any]:
 
 def _migrated_kernel(kernel: Mapping[str, Any]) -> Mapping[str, Any]:
     """Format 1 implied a kernel's passes, and compiled its knobs in."""
-    passes = [asdict(each) for each in passes_for(min(kernel["layout"]["sums"], 1))]
+    own = [("reduce", 1), ("combine", 1)] if kernel["layout"]["sums"] else []
+    passes = [asdict(each) for each in passes_for(own)]
     return {**kernel, "layout": {**kernel["layout"], "passes": passes}, "run_time": []}
 
 

@@ -97,11 +97,9 @@ class StagedBatch(Batch):
         super().__init__([task])
         parameter = task.parameter
         self._device, self._width, self._count = parameter.device, parameter.line_width, parameter.size
-        if self.device_id == CPU:
-            segments = _STAGED_SEGMENTS if self._width <= SEGMENT else 1
-        else:
-            segments = max(1, _GPU_STAGED_SEGMENTS * SEGMENT // max(SEGMENT, self._width))
-        self._lines = lines_per_segment(self._width) * segments
+        lines = lines_per_segment(self._width, self.layout.least_lines)
+        most = SEGMENT * (_STAGED_SEGMENTS if self.device_id == CPU else _GPU_STAGED_SEGMENTS)
+        self._lines = lines * max(1, most // max(SEGMENT, lines * self._width))
         self._result = Column.OUT if task.out else Column.WEIGHT
         piece = min(self._count, self._lines * self._width)
         self._staged = {
@@ -121,7 +119,8 @@ class StagedBatch(Batch):
         job, width = self.table[0], self._width
         lines = int(job[Column.END])
         # The result is staged in too: a skipped step must put back what was there.
-        needed = [column for column in self._staged if sweep.reads == "all" or column == Column.GRAD]
+        read = {"all": self._staged, "gradient": [Column.GRAD]}.get(str(sweep.reads), ())
+        needed = [column for column in self._staged if column in read]
         for begin in range(0, lines, self._lines):
             first = begin * width
             count = min(self._count - first, self._lines * width)

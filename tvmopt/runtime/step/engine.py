@@ -38,6 +38,8 @@ class Gate:
     unscale: float = 1.0
     # Turns this process's [sum of squares, poison] into that of all shards.
     across_shards: Callable[[np.ndarray], np.ndarray] | None = None
+    # Takes a joint rule's sums over this engine's tensors, and what finishes the step given those of all.
+    pool: Callable[[np.ndarray, Callable[[np.ndarray], None]], None] | None = None
 
     @property
     def measures(self) -> bool:
@@ -94,11 +96,13 @@ class Engine:
         if self._on_gpu:
             for batch, (column, view) in itertools.product(batches, self._on_gpu.items()):
                 batch.fetch(column, view)
+        if self._signature.joint:
+            gate = gate or Gate()
         proceeds = gate is None or self._measure(batches, gate, threads)
         if not plan:
             return proceeds
         # One native call can't be interrupted, so the smallest steps pay nothing for this.
-        if len(batches) == 1 and not loose:
+        if len(batches) == 1 and not loose and not self._signature.joint:
             return self._update(plan, batches, objects, gate, threads, proceeds)
         with Uninterrupted():
             return self._update(plan, batches, objects, gate, threads, proceeds)
@@ -118,8 +122,11 @@ class Engine:
         if outcome and not in_doubt:
             plan.tell_autograd(objects)  # before the kernels push the tensors' records out of the cache
         try:
-            for batch in batches:
-                batch.run(Phase.STEP, self._gates[batch.device_id].address if gate else 0, threads)
+            if gate and self._signature.joint:
+                self._run_jointly(batches, gate, threads)
+            else:
+                for batch in batches:
+                    batch.run(Phase.STEP, self._gates[batch.device_id].address if gate else 0, threads)
             if in_doubt:
                 # The CPU sorts first, and knows without waiting.
                 outcome = min(batches, key=lambda batch: batch.device_id).outcome()
@@ -129,6 +136,23 @@ class Engine:
             if in_doubt and outcome is not False:
                 plan.tell_autograd(objects)
         return outcome
+
+    def _run_jointly(self, batches: Sequence[Batch], gate: Gate, threads: int) -> None:
+        """Every tensor adds to the sums over all of them before any is updated."""
+        devices = list(dict.fromkeys(batch.device_id for batch in batches))
+
+        def finish(totals: np.ndarray | None) -> None:
+            for device in devices if totals is not None else ():
+                self._write_gates([device], np.append(self._read_gate(device)[: GateWord.POOL], totals))
+            for batch in batches:
+                batch.run(Phase.STEP & ~batch.layout.pooling, self._gates[batch.device_id].address, threads)
+
+        for batch in batches:
+            batch.run(batch.layout.pooling, self._gates[batch.device_id].address, threads)
+        if not gate.pool and len(devices) == 1:
+            return finish(None)
+        totals = np.sum([self._read_gate(device)[GateWord.POOL :] for device in devices], axis=0)
+        return gate.pool(totals, finish) if gate.pool else finish(totals)
 
     @property
     def grad_norm(self) -> float | None:

@@ -115,6 +115,7 @@ class Settings:
                 parsed = [hyper.parse(name, value)]
             values[:, start : start + hyper.size] = parsed
         self._check_switches(values)
+        check_shared(self._rule, values)
         if not views:
             return values
         marked = values.view(PartlyOnGpu)
@@ -125,14 +126,30 @@ class Settings:
         def nonzero(other: str) -> np.ndarray:
             return np.abs(values[:, self._rule.columns[other]]) > 0  # None is NaN here, and counts as zero
 
-        for name in self.switches:
-            switch = self._rule.switches[name]
+        for name, switch in self._rule.switches.items():
+            on = name in self.switches
+            for other in switch.replaces:
+                if (np.isnan(values[:, self._rule.columns[other]]) != on).any():
+                    raise InvalidValueError(
+                        f"{name}={on} needs {f'{other}=None' if on else f'a number for {other}'}"
+                    )
+            if not on:
+                continue
             for other in switch.needs:
-                if not nonzero(other).all():
+                if other in self._rule.switches and other not in self.switches:
+                    raise InvalidValueError(f"{name}=True needs {other}=True")
+                if other in self._rule.hypers and not nonzero(other).all():
                     raise InvalidValueError(f"{name}=True needs a nonzero {other}")
             for other in switch.excludes:
                 if nonzero(other).any():
                     raise InvalidValueError(f"{name}=True needs {other}=0")
+
+
+def check_shared(rule: Signature, values: np.ndarray) -> None:
+    for name, hyper in rule.hypers.items() if rule.joint and len(values) > 1 else ():
+        own = values[:, rule.columns[name] :][:, : hyper.size]
+        if hyper.shared and not np.array_equal(own[1:], own[:-1], equal_nan=True):
+            raise InvalidValueError(f"{rule.name} needs the same {name} for all parameters")
 
 
 def presence(rule: Signature, values: np.ndarray) -> dict[str, list[bool]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..abi.job import Column, lines_per_segment, partial_width
+from ..abi.job import Column, lines_per_segment, partial_width, workspace_words
 from ..abi.spec import Layout
 from ..devices.base import Buffer, Device
 
@@ -37,11 +37,13 @@ def job_table(device: Device, layout: Layout, jobs: Iterable[Job], count: int) -
         row[Column.WEIGHT], row[Column.GRAD], row[Column.OUT] = job.weight, job.grad, job.out
         row[Column.CLOCK], row[Column.PARTIALS], row[Column.STREAM] = job.clock, partial_bytes, job.stream
         row[Column.ROWS : Column.PACKED] = *job.lists, job.sequential
-        if layout.matrices:
-            row[Column.HEIGHT] = job.height
         row[Column.SLOTS : layout.hyper_column] = job.slots
+        segments = -(-lines // lines_per_segment(job.width, layout.least_lines))
+        partial_bytes += 8 * segments * partial_width(layout.sums)
+        if layout.matrices:
+            row[Column.HEIGHT], matrices = job.height, lines // job.height if job.height else 1
+            partial_bytes += 8 * workspace_words(layout.kept, job.width, lines, segments, matrices)
         table[place] = row
-        partial_bytes += -(-lines // lines_per_segment(job.width)) * 8 * partial_width(layout.sums)
     partials = device.allocate(partial_bytes)
     table[:, Column.PARTIALS] += partials.address
     return table, partials

@@ -16,7 +16,7 @@ from ..devices import device_for
 from ..devices.base import KernelSource
 from ..optimizer import Optimizer
 from ..process.cpus import default_threads
-from .scratch import Placed, options_for
+from .scratch import ForAnyRank, Placed, options_for
 
 ROW_WIDTH, LISTED_ROWS = 64, 4096
 _INDEX_SETS = 64  # so that a step does not find its rows in the cache
@@ -46,7 +46,7 @@ def measure(subject: Subject, size: int, threads: int | None) -> dict[str, Any]:
         indices = [rng.choice(height, rows, replace=False) for _ in range(_INDEX_SETS)]
         grads = [Rows(Placed(listed, "int64", subject.device).array, values) for listed in indices]
     options = options_for(subject.kernels.signature, spec, {})
-    optimizer = Optimizer(subject.kernels, [weight], threads=threads, **options)
+    optimizer = Optimizer(ForAnyRank(subject.kernels, spec), [weight], threads=threads, **options)
     device, turns = device_for(subject.device), itertools.cycle(grads)
     marker = device.allocate(1)
 

@@ -16,13 +16,14 @@ import safetensors
 import safetensors.numpy
 
 from ..abi.formats import ITEMSIZE
+from ..abi.shapes import state_shape
 from ..abi.spec import HIDDEN, MASTER, Layout, Spec
 from ..arrays.views import DeviceId, Rows
 from ..devices.base import KernelSource
 from ..errors import FormatError
 from ..files import check_format, reported
 from ..optimizer import Optimizer
-from .scratch import Placed, options_for
+from .scratch import ForAnyRank, Placed, options_for
 
 FORMAT = 1
 PATTERN = (3, 11)
@@ -59,7 +60,7 @@ class Outcome:
     weight: np.ndarray
     master: np.ndarray | None
     out: np.ndarray | None
-    states: list[np.ndarray]  # a state of whole rows is repeated along them
+    states: list[np.ndarray]  # a state of whole rows or columns is repeated along them
     clock: dict[str, float]
     grad_norm: float | None
     trespassed: bool  # whether it wrote to the gradient or outside an array
@@ -113,11 +114,16 @@ def run(
     threads: int,
     shapes: Sequence[tuple[int, int]] = SHAPES,
 ) -> list[Outcome]:
-    spec = layout.spec
+    spec, keepdims = layout.spec, kernels.signature.keepdims
+    pers = {state.name: state.per for state in layout.states}
     weights = [Placed(tiled(case.inputs[0], shape), spec.dtype, device) for shape in shapes]
     options = options_for(kernels.signature, spec, case.hypers) | case.options
-    optimizer = Optimizer(kernels, [weight.array for weight in weights], threads=threads, **options)
-    optimizer.load_state_dict({"state": {i: _entry(case, layout, shape) for i, shape in enumerate(shapes)}})
+    optimizer = Optimizer(
+        ForAnyRank(kernels, spec), [weight.array for weight in weights], threads=threads, **options
+    )
+    optimizer.load_state_dict(
+        {"state": {i: _entry(case, layout, shape, keepdims) for i, shape in enumerate(shapes)}}
+    )
     outs = [Placed(np.zeros(shape), spec.grad_dtype, device) for shape in shapes if spec.mode == "out"]
     given = [_gradient(case.inputs[1], shape, spec.mode == "rows") for shape in shapes]
 
@@ -142,7 +148,7 @@ def run(
             weights[i].read(),
             entries[i].get(MASTER),
             outs[i].read() if outs else None,
-            [np.broadcast_to(entries[i][name].reshape(shape[0], -1), shape) for name in case.states],
+            [_repeated(entries[i][name], pers[name], shape) for name in case.states],
             {name: entries[i][name] for name in case.clock},
             optimizer.grad_norm,
             any(placed.overrun for placed in (weights[i], grads[i], *outs))
@@ -152,11 +158,16 @@ def run(
     ]
 
 
-def _entry(case: Case, layout: Layout, shape: tuple[int, int]) -> dict[str, Any]:
+def _repeated(state: np.ndarray, per: str, shape: tuple[int, int]) -> np.ndarray:
+    return np.broadcast_to(state.reshape(state_shape(per, shape, 1, keepdims=True)), shape)
+
+
+def _entry(case: Case, layout: Layout, shape: tuple[int, int], keepdims: bool) -> dict[str, Any]:
     entry: dict[str, Any] = dict(case.clock)
     for state in layout.states:
         values = tiled(case.inputs[2 + case.states.index(state.name)], shape)
-        entry[state.name] = values[:, 0] if state.per_row else values
+        height, width = state_shape(state.per, shape, 1, keepdims=True)
+        entry[state.name] = values[:height, :width].reshape(state_shape(state.per, shape, 1, keepdims))
     if layout.spec.weights in HIDDEN:
         entry[MASTER] = tiled(case.inputs[0], shape)
     return entry

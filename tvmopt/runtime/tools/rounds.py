@@ -97,7 +97,12 @@ class Scratch:
         count, sparse = listed * width, spec.mode == "rows"
         height = listed * _SPREAD if sparse else listed
         size, line = height * width, width if sparse or layout.by_row else np.full_like(width, FLAT_WIDTH)
-        items = {"element": size, "row": height, "block": -(-size // line) * -(-line // BLOCK)}
+        items = {
+            "element": size,
+            "row": height,
+            "column": width,
+            "block": -(-size // line) * -(-line // BLOCK),
+        }
         clock = np.array([0.0] * Clock.SCALARS + [initial for _, initial in layout.scalars])
         # Small weights, so that even 16-bit ones show a step.
         weights = self._filled(size, self._noise(0.01, spec.dtype))

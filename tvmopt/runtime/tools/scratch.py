@@ -1,7 +1,9 @@
 """Arrays and options for running a kernel outside training: to verify it or to time it."""
 
 import math
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from ..abi.signature import Hyper, Signature
 from ..abi.spec import Spec
 from ..arrays.views import CPU, DeviceId, View, numpy_dtype
 from ..devices import device_for
+from ..devices.base import KernelSource
 
 _GUARD, _GUARD_BYTE = 2048, 0xA5
 _FRACTIONS = (0.37, 0.83, 0.11, 0.59, 0.23, 0.97, 0.47, 0.71, 0.03, 0.29, 0.67)
@@ -36,6 +39,15 @@ class Placed:
     def overrun(self) -> bool:
         stored = self._device.read(self._buffer)
         return bool((stored[:_GUARD] != _GUARD_BYTE).any() or (stored[-_GUARD:] != _GUARD_BYTE).any())
+
+
+class ForAnyRank:
+    """Gives arrays of any rank the kernel of `spec`, which only ever sees rows and their width."""
+
+    def __init__(self, kernels: KernelSource, spec: Spec) -> None:
+        self.layout, self.kernel = kernels.layout, kernels.kernel
+        ranks = {name: 0 if name in spec.switches else sys.maxsize for name in kernels.signature.ranks}
+        self.signature = replace(kernels.signature, ranks=ranks)
 
 
 def unusual_values(rule: Signature) -> dict[str, Any]:
@@ -99,5 +111,8 @@ def options_for(rule: Signature, spec: Spec, values: Mapping[str, Any]) -> dict[
     for name, switch in rule.switches.items():
         options[name] = name in spec.switches
         for other in (*switch.needs, *switch.excludes) if options[name] else ():
-            turn(other, other in switch.needs)
+            if other in rule.hypers:
+                turn(other, other in switch.needs)
+        for other in switch.replaces:
+            options[other] = None if options[name] else unusual[other]
     return {**options, "weights": spec.weights, "state": spec.state}

@@ -4,6 +4,8 @@
 
 /* What the functions for checkpoints may return as well. */
 enum { TVMOPT_MORE = 2, TVMOPT_BAD_CHECKPOINT = -11, TVMOPT_OTHER_CHECKPOINT = -12 };
+/* And a step, after K_list_eval. */
+enum { TVMOPT_EVALUATING = -13 };
 
 #endif
 #ifndef TVMOPT_COMMON_1
@@ -42,6 +44,7 @@ static inline const char *tvmopt_message(int code) {
     case TVMOPT_UNSUPPORTED_CPU: return "this CPU lacks instructions that the kernel's target needs";
     case TVMOPT_BAD_CHECKPOINT: return "the checkpoint is damaged or cut short";
     case TVMOPT_OTHER_CHECKPOINT: return "the checkpoint does not have this list's rule, tensors or formats";
+    case TVMOPT_EVALUATING: return "the weights are those for evaluation; switch to training before a step";
     default: return "unknown code";
   }
 }

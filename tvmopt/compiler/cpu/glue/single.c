@@ -28,6 +28,7 @@ int tvmopt_in_domain(const tvmopt_domain *domain, double value) {
 
 int64_t tvmopt_items(const tvmopt_slot *slot, tvmopt_shape shape) {
   if (slot->per == TVMOPT_PER_ROW) return shape.rows;
+  if (slot->per == TVMOPT_PER_COLUMN) return shape.by_row * shape.width;
   if (slot->per == TVMOPT_PER_ELEMENT) return shape.rows * shape.width;
   return shape.by_row ? shape.rows * rounded_up(shape.width, TVMOPT_BLOCK)
                       : rounded_up(shape.rows * shape.width, TVMOPT_BLOCK);
@@ -45,7 +46,10 @@ static int64_t grouping_words(const tvmopt_form *form, int64_t count) {
 int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
   int64_t width = line_width(form, shape);
   int64_t lines = rounded_up((form->mode == TVMOPT_MODE_ROWS ? count : shape.rows) * shape.width, width);
-  return 8 * rounded_up(lines, tvmopt_lines_per_segment(width)) * form->kernel->partial_width;
+  int64_t segments = rounded_up(lines, tvmopt_lines_per_segment(width, form->kernel->least_lines));
+  const int64_t *kept = form->kernel->kept; /* as workspace_words in runtime/abi/job.py */
+  return 8 * (segments * form->kernel->partial_width + kept[0] * lines +
+              (kept[1] * (segments + shape.by_row) + kept[2] * shape.by_row) * width);
 }
 
 int64_t tvmopt_own_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count) {
@@ -120,6 +124,7 @@ static int check(const tvmopt_form *form, tvmopt_call *call) {
   if (code) return code;
   double step = call->clock[TVMOPT_STEPS_TAKEN];
   if (!(step >= 0 && step < 0x1p53) || step != (double)(int64_t)step) return TVMOPT_BAD_STEP;
+  if (form->mode_word && !call->clock[form->mode_word]) return TVMOPT_EVALUATING;
   call->culprit = tvmopt_refused_hyper(form, call->hyper);
   return call->culprit < 0 ? TVMOPT_OK : TVMOPT_BAD_HYPER;
 }
@@ -142,6 +147,7 @@ void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t 
     job[TVMOPT_SEQUENTIAL] = is_sequential(form, options);
   }
   if (form->kernel->products) job[TVMOPT_WORKSPACE] = call->matrices, job[TVMOPT_WORKSPACE_BYTES] = call->matrix_bytes;
+  if (call->shape.by_row > 1) job[TVMOPT_HEIGHT] = tvmopt_quotient(lines, call->shape.by_row);
   job[TVMOPT_COUNT] = lines * call->shape.width;
   job[TVMOPT_WIDTH] = line_width(form, call->shape);
   job[TVMOPT_END] = rounded_up(job[TVMOPT_COUNT], job[TVMOPT_WIDTH]);

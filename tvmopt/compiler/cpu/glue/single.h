@@ -4,7 +4,7 @@
 #include "steps.h"
 
 enum { TVMOPT_MODE_DENSE, TVMOPT_MODE_OUT, TVMOPT_MODE_ROWS };
-enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK };
+enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK, TVMOPT_PER_COLUMN };
 enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4, TVMOPT_SKIPS = 8, TVMOPT_WHOLE = 16 };
 
 typedef struct {
@@ -25,8 +25,10 @@ typedef struct {
   tvmopt_start_fn *start;
   int64_t tile, grain;
   uint64_t identity; /* the same for kernels that can share a state */
-  int mode, by_row, sequential, weight_size, grad_size;
+  int mode, by_row, matrices, sequential, weight_size, grad_size;
   int slot_count, hyper_count, scalar_count;
+  int mode_word;   /* in the clock, or 0 if the rule swaps no weights */
+  uint64_t shared; /* a bit for each scalar that all tensors have in common */
   const tvmopt_slot *slots;
   const tvmopt_domain *domains;
   const double *scalars; /* their initial values */
@@ -34,7 +36,7 @@ typedef struct {
 
 typedef struct {
   int64_t rows, width;
-  int64_t by_row; /* whether lines and 8-bit blocks restart at each row */
+  int64_t by_row; /* 0 unless lines and 8-bit blocks restart at each row; else how many matrices the rows form */
 } tvmopt_shape;
 
 typedef struct {

@@ -28,7 +28,7 @@ static void claim_tiles(void *data) {
     int64_t high = low + shared->tile;
     for (; job < stop; before += elements(job), job += kernel->words) {
       int64_t width = job[TVMOPT_WIDTH], begin = job[TVMOPT_BEGIN], end = job[TVMOPT_END];
-      int64_t lines = tvmopt_lines_per_segment(width), size = lines * width;
+      int64_t lines = tvmopt_lines_per_segment(width, kernel->least_lines), size = lines * width;
       int64_t line = low > before ? begin + tvmopt_quotient(low - before + size - 1, size) * lines : begin;
       for (; line < end && before + (line - begin) * width < high; line += lines) {
         int64_t partials = job[TVMOPT_PARTIALS] + tvmopt_quotient(line, lines) * kernel->partial_width * 8;

@@ -15,8 +15,8 @@ static inline int64_t tvmopt_quotient(int64_t a, int64_t b) {
   return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
 }
 
-static inline int64_t tvmopt_lines_per_segment(int64_t width) {
-  return width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / (int)width : 1;
+static inline int64_t tvmopt_lines_per_segment(int64_t width, int64_t least) {
+  return width * least < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / (int)width : least;
 }
 
 typedef void tvmopt_table_fn(int64_t table, int64_t count, int64_t gate);
@@ -35,6 +35,7 @@ typedef struct {
 typedef struct {
   int64_t words;               /* in a job */
   int64_t sums, partial_width; /* the rule's own, and the float64 values that a segment has room for */
+  int64_t least_lines, kept[3], pooling; /* see Layout in runtime/abi/spec.py */
   const tvmopt_pass *passes;
   int pass_count;
   tvmopt_group_fn *group;

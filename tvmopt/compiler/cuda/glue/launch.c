@@ -112,7 +112,7 @@ static int send_table(call *c, const int64_t *table) {
     const int64_t *job = table + i * c->kernel->words;
     int64_t width = job[TVMOPT_WIDTH], lines = job[TVMOPT_END] - job[TVMOPT_BEGIN];
     tiles += lines * covering(width, c->kernel->tile);
-    segments += covering(lines, width < TVMOPT_SEGMENT ? TVMOPT_SEGMENT / width : 1);
+    segments += covering(lines, tvmopt_lines_per_segment(width, c->kernel->least_lines));
     TRY(send_word(c, first_tiles(c) + i + 1, tiles));
     TRY(send_word(c, first_segments(c) + i + 1, segments));
   }

@@ -10,6 +10,7 @@ typedef struct {
 
 typedef struct {
   int64_t words;         /* in a job */
+  int64_t least_lines;   /* in a segment */
   int64_t tile, threads; /* see schedules/cuda.py */
   const tvmopt_gpu_pass *passes;
   int pass_count;

@@ -74,6 +74,7 @@ size_t tvmopt_list_bytes(const tvmopt_handle *kernel, const tvmopt_list *list);
 size_t tvmopt_list_workspace_bytes(const tvmopt_handle *kernel, const tvmopt_list *list);
 int tvmopt_list_init(const tvmopt_handle *kernel, tvmopt_list *list, void *memory, size_t bytes, const void *hyper);
 int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper);
+int tvmopt_list_swap(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper, int training);
 
 /* checkpoint.c */
 size_t tvmopt_list_checkpoint_bytes(const tvmopt_handle *kernel, const tvmopt_list *list);

@@ -22,7 +22,7 @@ typedef struct {
   tvmopt_list *list;
   member *members;
   int64_t *front, *back; /* of the workspace's unused part */
-  int skipped;
+  int skipped, joint;
 } plan;
 
 int tvmopt_open_list(tvmopt_list *list) {
@@ -207,21 +207,28 @@ static int enrol(const tvmopt_handle *kernel, const plan *p, const void *hyper) 
   return any_overlap(spans, (size_t)(last - spans)) ? TVMOPT_OVERLAP : TVMOPT_OK;
 }
 
+/* Fills the call's clock, and points its job at the arrays. */
+static void locate_state(const tvmopt_form *form, const tvmopt_tensor *tensor, tvmopt_call *call) {
+  tvmopt_read_clock(form, tensor->state, tensor->step, call->clock);
+  for (int i = 0; i < form->slot_count; i++)
+    call->job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(tensor->state) + tvmopt_offset(form, call->shape, i);
+}
+
 /* `like` is a job with the same kernel and hyperparameters, or NULL. */
 static int add_job(plan *p, size_t place, tvmopt_call *call, const int64_t *like) {
   const tvmopt_tensor *tensor = &p->list->tensors[p->list->culprit = place];
   member *each = &p->members[place];
   const tvmopt_form *form = each->kernel->form;
   describe(form, tensor, call);
-  int64_t *job = each->job = p->front;
+  int64_t *job = each->job = call->job = p->front;
   p->front += form->kernel->words;
   p->back -= scratch_words(form, call->shape, call->count);
   call->clock = (double *)p->back;
   call->options.workspace = p->back + TVMOPT_SCALARS + form->scalar_count;
   call->options.position = p->list->options.position + place;
-  tvmopt_read_clock(form, tensor->state, tensor->step, call->clock);
-  for (int i = 0; i < form->slot_count; i++)
-    job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(tensor->state) + tvmopt_offset(form, call->shape, i);
+  locate_state(form, tensor, call);
+  if (form->mode_word && !call->clock[form->mode_word]) return TVMOPT_EVALUATING;
+  p->joint |= form->kernel->pooling != 0;
   int first = TVMOPT_SLOTS + form->slot_count;
   if (like) {
     for (int i = first; i < first + form->hyper_count; i++) job[i] = like[i];
@@ -276,14 +283,17 @@ static void run_table(const plan *p, const member *leader, const tvmopt_options 
   }
 }
 
-/* Sums over all tensors add up in Python's order: kernel by kernel, with those for rows last. */
-static void run(const plan *p, int64_t phases, double *gate) {
+static int64_t pooling_of(const member *each) { return each->kernel->form->kernel->pooling; }
+
+/* Sums over all tensors add up in Python's order: kernel by kernel, with those for rows last.
+   `pooling` chooses the passes that all must be through first, or the others. */
+static void run(const plan *p, int64_t phases, int pooling, double *gate) {
   tvmopt_options options = p->list->options;
   tvmopt_default_threads(&options);
   for (int listed = 0; listed < 2; listed++)
     for (const member *each = p->members; each < p->members + p->list->count; each++)
       if (each->leads && (each->kernel->form->mode == TVMOPT_MODE_ROWS) == listed)
-        run_table(p, each, &options, phases, gate);
+        run_table(p, each, &options, phases & (pooling ? pooling_of(each) : ~pooling_of(each)), gate);
 }
 
 static int run_gated(const plan *p) {
@@ -293,10 +303,26 @@ static int run_gated(const plan *p) {
   gate[TVMOPT_GATE_SKIP_NONFINITE] = list->skip_nonfinite != 0;
   gate[TVMOPT_GATE_UNSCALE] = list->loss_scale ? 1 / list->loss_scale : 1;
   int measures = gate[TVMOPT_GATE_MAX_NORM] < INFINITY || list->skip_nonfinite;
-  if (measures) run(p, TVMOPT_NORM, gate);
-  run(p, TVMOPT_STEP, measures || list->loss_scale ? gate : NULL);
+  if (measures) run(p, TVMOPT_NORM, 0, gate);
+  if (p->joint) run(p, TVMOPT_STEP, 1, gate);
+  run(p, TVMOPT_STEP, 0, measures || list->loss_scale || p->joint ? gate : NULL);
   list->grad_norm = measures ? gate[TVMOPT_GATE_NORM] : NAN;
   return gate[TVMOPT_GATE_SKIPPED] ? TVMOPT_SKIPPED : TVMOPT_OK;
+}
+
+/* The first tensor of a joint rule that stepped gives its shared scalars to the others, resting or not. */
+static void share_scalars(const tvmopt_handle *kernel, const plan *p) {
+  const member *source = p->members, *end = source + p->list->count;
+  while (source < end && !(source->kernel && source->kernel->form->shared)) source++;
+  for (size_t i = 0; source < end && i < p->list->count; i++) {
+    const tvmopt_handle *own = kernel;
+    const tvmopt_tensor *tensor = &p->list->tensors[i];
+    const double *from = (const double *)TVMOPT_POINTER(source->job[TVMOPT_CLOCK]) + TVMOPT_SCALARS;
+    if (tvmopt_open_tensor(&own, tensor) || strcmp(own->rule, source->kernel->rule) != 0) continue;
+    for (int j = 0; j < own->form->scalar_count && j < 64; j++)
+      if ((own->form->shared & source->kernel->form->shared) >> j & 1) ((double *)tvmopt_scalars_in(tensor->state))[j] = from[j];
+    tvmopt_seal(own->form, tensor->state);
+  }
 }
 
 int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper) {
@@ -323,5 +349,46 @@ int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void 
     if (each->kernel)
       tvmopt_write_clock(each->kernel->form, tensor->state, &tensor->step, TVMOPT_POINTER(each->job[TVMOPT_CLOCK]));
   }
+  share_scalars(kernel, &p);
   return TVMOPT_OK;
+}
+
+/* Checks one tensor and, with `commit`, swaps its weights. Its job and clock go in the workspace. */
+static int swap_tensor(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper, int64_t training, int commit) {
+  tvmopt_tensor tensor = list->tensors[list->culprit];
+  const tvmopt_handle *own = kernel;
+  int code = tvmopt_open_tensor(&own, &tensor);
+  if (code || !own->form->mode_word) return code;
+  const tvmopt_form *form = own->form;
+  tvmopt_range weight = tvmopt_range_of(tensor.weight, tensor.rows * tensor.width, form->weight_size, 1);
+  tvmopt_call call = {.options = list->options, .job = list->options.workspace};
+  if (form->mode != TVMOPT_MODE_DENSE || !tvmopt_options_fit(form, &call.options)) return TVMOPT_BAD_OPTION;
+  if (!(hyper = hyper_of(kernel, &tensor, hyper)) || tvmopt_misplaced(&weight)) return TVMOPT_BAD_POINTER;
+  if (call.options.workspace_bytes / 8 < (size_t)form->kernel->words + TVMOPT_SCALARS + form->scalar_count)
+    return TVMOPT_SMALL_WORKSPACE;
+  if (!tvmopt_aligned(call.job)) return TVMOPT_BAD_POINTER;
+  double *values = (double *)call.job + TVMOPT_SLOTS + form->slot_count;
+  own->read(hyper, values);
+  if (tvmopt_refused_hyper(form, values) >= 0) return TVMOPT_BAD_HYPER;
+  if (!commit) return TVMOPT_OK;
+  tensor.grad = tensor.weight; /* only ever prefetched */
+  describe(form, &tensor, &call);
+  call.clock = (double *)call.job + form->kernel->words;
+  call.options.position += list->culprit;
+  locate_state(form, &tensor, &call);
+  tvmopt_write_job(form, &call, call.shape.rows, call.job);
+  tvmopt_default_threads(&call.options);
+  tvmopt_team team = tvmopt_team_for(form, &call.options);
+  tvmopt_run_on(&team, form->kernel, TVMOPT_SWAP, call.job, 1, TVMOPT_POINTER(training));
+  tvmopt_write_clock(form, tensor.state, &tensor.step, call.clock); /* it is the copy's count that grows */
+  return TVMOPT_OK;
+}
+
+int tvmopt_list_swap(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper, int training) {
+  int code = tvmopt_open_list(list);
+  if (!code && !tvmopt_cpu_fits()) return TVMOPT_UNSUPPORTED_CPU;
+  for (int commit = 0; !code && commit < 2; commit++)
+    for (list->culprit = 0; list->culprit < list->count; list->culprit++)
+      if ((code = swap_tensor(kernel, list, hyper, training, commit))) break;
+  return code;
 }

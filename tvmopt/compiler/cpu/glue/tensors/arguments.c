@@ -183,9 +183,13 @@ static int read_task(reader *in, const tvmopt_entry *entry, int listed) {
   TVMOPT_TRY(read_tensor(in, "grad", entry->grad_dtype, out && listed ? WRITTEN : READ, &grad));
   if (form->kernel->products && weight.ndim != 2)
     return FAIL("ValueError", "the rule multiplies matrices, but weight has %d dimensions", weight.ndim);
-  int lead = (form->by_row || rows) && weight.ndim;
+  int lead = form->matrices && weight.ndim > 2 ? weight.ndim - 1 : (form->by_row || rows) && weight.ndim;
   *task = (tvmopt_task){entry, {.weight = weight.data, .grad = grad.data, .extra = grad.data, .slots = slots}};
   call->shape = (tvmopt_shape){lead ? weight.given->shape[0] : 1, product(&weight, lead), form->by_row};
+  for (int axis = 1; axis < lead; axis++) {
+    call->shape.by_row = call->shape.rows;
+    call->shape.rows *= weight.given->shape[axis];
+  }
   TVMOPT_TRY(rows ? read_rows(in, &weight, &grad, call) : expect_like(in, &grad, &weight, 0));
   if (out && !listed) TVMOPT_TRY(read_out(in, entry, &weight, call));
   if (!tvmopt_shape_fits(form, call->shape, call->count)) return FAIL("ValueError", "the shape is too large");

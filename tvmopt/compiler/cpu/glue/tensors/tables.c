@@ -64,6 +64,8 @@ static int check_numbers(tvmopt_session *session, const tvmopt_task *task) {
   double step = tvmopt_device_type == kDLCPU ? task->call.clock[TVMOPT_STEPS_TAKEN] : 0;
   if (!(step >= 0 && step < 0x1p53) || step != (double)(int64_t)step)
     return tvmopt_fail(session, "ValueError", "%s", tvmopt_message(TVMOPT_BAD_STEP));
+  if (tvmopt_device_type == kDLCPU && form->mode_word && !task->call.clock[form->mode_word])
+    return tvmopt_fail(session, "ValueError", "%s", tvmopt_message(TVMOPT_EVALUATING));
   for (int i = 0; i < form->hyper_count; i++) {
     double value = task->call.hyper[i];
     if (!tvmopt_in_domain(&form->domains[i], value))
@@ -151,12 +153,19 @@ static int run_tables(tvmopt_session *session, const tvmopt_table *tables, int c
                                     [TVMOPT_GATE_SKIP_NONFINITE] = session->skip_nonfinite,
                                     [TVMOPT_GATE_UNSCALE] = 1};
   int64_t gate = 0;
-  if (measures(session)) {
+  int pools = 0;
+  for (int i = 0; i < count; i++) pools |= tables[i].entry->form->kernel->pooling != 0;
+  if (measures(session) || pools) {
     TVMOPT_TRY(tvmopt_device_allocate(session, sizeof words, &gate));
     TVMOPT_TRY(tvmopt_device_write(session, gate, words, sizeof words));
-    TVMOPT_TRY(run_phase(session, tables, count, TVMOPT_NORM, gate));
   }
-  TVMOPT_TRY(run_phase(session, tables, count, TVMOPT_STEP, gate));
+  if (measures(session)) TVMOPT_TRY(run_phase(session, tables, count, TVMOPT_NORM, gate));
+  /* Every tensor adds to the sums over all of them before any is updated. */
+  for (int late = !pools; late < 2; late++)
+    for (int i = 0; i < count; i++) {
+      int64_t early = tables[i].entry->form->kernel->pooling;
+      TVMOPT_TRY(tvmopt_device_run(session, &tables[i], late ? TVMOPT_STEP & ~early : early, gate));
+    }
   if (session->skip_nonfinite) TVMOPT_TRY(tvmopt_device_read(session, words, gate, sizeof words));
   session->stepped = !words[TVMOPT_GATE_SKIPPED];
   return 0;

@@ -13,10 +13,18 @@ class Knobs:
 
     lanes: int  # elements in a vector
     unroll: int  # vectors in one turn of the main loop
-    prefetch: int  # how many elements ahead to prefetch, or 0
+    prefetch: int  # how far ahead in each array to prefetch, in units of 4 bytes, or 0
     tile: int  # the most elements that a thread claims at once
     grain: int  # the fewest elements that are worth threads
     locality: int = 3  # of a prefetch: 3 fetches into the first-level cache, 2 the second, 0 as a stream
+    # 8-bit codes are finished as 16-bit words (0), or as bytes from one vector (1) or from two at once (2).
+    encoding: int = 2
+    decoding: int = 1  # whether a block's codes are read in a loop of their own, ahead of the arithmetic
+    intrinsics: int = (
+        1  # whether LLVM is steered to the target's own instructions, in place of portable forms
+    )
+    shuffle: int = 0  # whether AVX-512 packs bfloat16 by one shuffle, in place of a shift and a blend
+    flushing: int = 1  # whether subnormal state is flushed by a mask, in place of a select
 
 
 def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[int]]:
@@ -24,7 +32,17 @@ def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[i
 
     A knob that can't matter to a kernel of `layout` is left out. With none, any kernel's values are there.
     """
-    return {
+    formats = {state.format for state in layout.states} if layout else {"8bit", "bfloat16", "float32"}
+    blocked, narrow = "8bit" in formats, not formats.isdisjoint({"8bit", "bfloat16"})
+    halves = layout is None or (layout.spec.dtype == "bfloat16" and formats <= {"8bit", "bfloat16"})
+    lowerings = {
+        "encoding": [0, 1, 2] if blocked else [],
+        "decoding": [0, 1] if blocked else [],
+        "intrinsics": [0, 1] if narrow else [],
+        "shuffle": [0, 1] if halves and native_lanes == 16 else [],
+        "flushing": [0, 1] if "float32" in formats else [],
+    }
+    return {name: values for name, values in lowerings.items() if values} | {
         "lanes": sorted(
             {max(1, native_lanes // 2), native_lanes, 2 * native_lanes, min(4 * native_lanes, 64)}
         ),
@@ -38,12 +56,13 @@ def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[i
 
 def default(native_lanes: int) -> Knobs:
     # Two registers of float32 fill one of 16-bit values.
-    return Knobs(lanes=2 * native_lanes, unroll=1, prefetch=256, tile=1 << 18, grain=1 << 15)
+    knobs = Knobs(lanes=2 * native_lanes, unroll=1, prefetch=256, tile=1 << 18, grain=1 << 15)
+    return replace(knobs, flushing=0) if native_lanes == 16 else knobs  # AVX-512 selects for free
 
 
 def unscheduled(native_lanes: int) -> Knobs:
     """One element at a time. Tuning checks each candidate's results against this."""
-    return replace(default(native_lanes), lanes=1, unroll=1, prefetch=0)
+    return replace(default(native_lanes), lanes=1, unroll=1, prefetch=0, encoding=0, decoding=0)
 
 
 def streaming(native_lanes: int) -> list[Knobs]:

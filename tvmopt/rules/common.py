@@ -36,7 +36,8 @@ def is_given(optional: Expr) -> Expr:
 
 def plus_decay(x: Expr, rate: Expr, w: Expr) -> Expr:
     """x + rate * w, except that no decay leaves x alone even where the weight is infinite."""
-    return where(rate == 0, x, rate * w + x)
+    # A rate of -0 adds nothing even to -0. Masking w costs less than choosing between two results.
+    return -(0 - rate) * where(rate == 0, 0, w) + x
 
 
 def squares(old: Expr, g: Expr, beta: Expr) -> Expr:

@@ -19,8 +19,9 @@ SPECS = [
     Spec("rowwise_adagrad", (), "bfloat16", "bfloat16", "split"),
 ]
 SCHEDULES = [
-    {"lanes": 4, "unroll": 4, "prefetch": 0, "tile": 1 << 14, "grain": 1 << 14},
-    {"lanes": 64, "unroll": 1, "prefetch": 2048, "locality": 0},
+    {"lanes": 4, "unroll": 4, "prefetch": 0, "tile": 1 << 14, "grain": 1 << 14, "encoding": 1},
+    {"lanes": 64, "unroll": 1, "prefetch": 2048, "locality": 0, "shuffle": 1, "flushing": 1},
+    {"intrinsics": 0, "encoding": 0, "decoding": 0, "flushing": 0},
 ]
 
 
@@ -41,9 +42,42 @@ def run(spec, folder, **knobs):
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
 def test_every_schedule_gives_the_bits_of_scalar_code(spec, tmp_path):
-    scalar = run(spec, tmp_path, lanes=1)
+    scalar = run(spec, tmp_path, lanes=1, encoding=0, decoding=0)
     for knobs in SCHEDULES:
         assert run(spec, tmp_path, **knobs) == scalar
+
+
+def every_kind_of_block():
+    """All bfloat16 patterns, in order and shuffled, then blocks of numbers with a rare NaN or infinity."""
+    rng, patterns = np.random.default_rng(0), np.arange(1 << 16, dtype=np.uint16)
+    spread = rng.normal(size=(64, 256)) * 10.0 ** rng.integers(-12, 1, (64, 256))
+    spread[np.arange(0, 64, 4), rng.integers(256, size=16)] = [np.nan, np.inf, -np.inf, 0] * 4
+    parts = [
+        patterns,
+        rng.permutation(patterns),
+        spread.astype(numpy_dtype("bfloat16")).view(np.uint16).ravel(),
+    ]
+    return np.concatenate(parts)[:-77].view(numpy_dtype("bfloat16"))
+
+
+@pytest.mark.parametrize("state", ["8bit", "bfloat16"])
+def test_the_instructions_of_each_x86_level_give_the_bits_of_scalar_code(state, tmp_path):
+    spec, grad = Spec("adamw", (), "bfloat16", "bfloat16", "stochastic", state), every_kind_of_block()
+
+    def results(target, **knobs):
+        weight = np.ones_like(grad)
+        loaded = scheduled(tmp_path, [spec], target, **knobs)
+        opt = loaded.create("adamw", [weight], weights="stochastic", state=state, betas=(0.5, 0.5))
+        for step in (grad, grad[::-1].copy(), np.zeros_like(grad)):
+            opt.step([step])
+        arrays = [weight, *opt.state_dict()["state"][0].values()]
+        return [np.asarray(x, np.float32) for x in arrays]  # where any NaN equals any other
+
+    levels = [targets.find(name) for name in ("x86-64-v2", "x86-64-v3", "x86-64-v4")]
+    for target in [x for x in levels if not x.requires.missing()] or [targets.host()]:
+        scalar = results(target, lanes=1, encoding=0, decoding=0)
+        for found, expected in zip(results(target), scalar, strict=True):
+            np.testing.assert_array_equal(found, expected, target.name)
 
 
 def test_float16_in_software_rounds_as_numpy_does(tmp_path):

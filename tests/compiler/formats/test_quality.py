@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tvmopt
-from tests.harness import normal
-from tvmopt.rules import registry
+from tests.harness import bfloat16, normal, state_of
+from tvmopt.rules import State, registry
 
 BLOCK = 256
 # Each of these failed with all of its states in 8 bits.
@@ -78,3 +78,34 @@ def test_a_spike_slows_its_block_only_past_the_stated_range(rule, rng):
     np.testing.assert_allclose(speeds["bfloat16"], speeds["float32"], rtol=0.05)
     np.testing.assert_allclose(speeds["8bit"][:2], speeds["float32"][:2], rtol=0.05)
     assert 0.01 < speeds["8bit"][2] / speeds["float32"][2] < 0.1
+
+
+@pytest.mark.parametrize("state", ["8bit", "bfloat16"])
+@pytest.mark.parametrize("share", [1 / 2, 1 / 16])
+def test_roundings_are_uncorrelated_across_arrays_elements_steps_and_tensors(state, share):
+    """The weight and both states stand `share` of the way to their next value."""
+    count, gap = 2**16, {"8bit": 2.0**-3, "bfloat16": 2.0**-7}[state]
+
+    @tvmopt.rules.rule(states={"one": State(), "other": State(nonnegative=True)})
+    def placed(w, g, s, h):
+        return g * -(2.0**-7), dict.fromkeys(("one", "other"), 1 + g * gap)
+
+    weights = [np.ones(count, bfloat16) for _ in range(2)]
+    opt, flips = tvmopt.create(placed, weights, weights="stochastic", state=state), []
+    for _ in range(2):
+        opt.step([np.full(count, share, bfloat16)] * 2)
+        for key, weight in enumerate(weights):
+            entry = state_of(opt, key, float32=True)
+            flips += [x.astype(np.float32) > 1 for x in (weight, entry["one"], entry["other"])]
+            weight[:] = 1
+    assert np.abs(np.mean(flips, axis=1) - share).max() < 5 * np.sqrt(share / count)
+    # Every pair of arrays, at every distance between their elements.
+    spectra = np.fft.rfft(
+        (flips - np.mean(flips, axis=1, keepdims=True)) / np.std(flips, axis=1, keepdims=True)
+    )
+    correlations = np.fft.irfft(spectra[:, None] * spectra.conj()) / count
+    correlations[np.arange(len(flips)), np.arange(len(flips)), 0] = 0
+    for first in range(0, len(flips), 3):  # within one step of one tensor
+        assert np.abs(correlations[first : first + 3, first : first + 3]).max() < 0.05
+    # Two streams are one sequence from two starts, so at some far distance they draw near each other.
+    assert np.abs(correlations[:, :, :257]).max() < 0.05

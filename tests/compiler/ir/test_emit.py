@@ -36,12 +36,14 @@ def splitmix(x):
 def test_unsigned_arithmetic_wraps(lanes, tmp_path):
     code = Code(Lowering())
     address, key, index = code.parameters("address", "key", "index")
-    code.memory(address, "uint32").store(0, noise.Noise(noise.next_key(key), index, lanes).bits(0, 32))
+    code.memory(address, "uint32").store(
+        0, noise.counters(noise.next_key(key), index, 2 * lanes) * 0x85EBCA6B
+    )
     found, start, seed = np.zeros(lanes, np.uint32), 2**31 - 3, 2**63 - 5
     run(code, tmp_path, found.ctypes.data, seed, start)
     mixed = splitmix((seed + 0x9E3779B97F4A7C15) % 2**64)
     counters = [((start + lane) * 0x9E3779B9 + mixed) % 2**32 for lane in range(lanes)]
-    assert found.tolist() == [(x ^ x >> 16) * 0x85EBCA6B % 2**32 for x in counters]
+    assert found.tolist() == [x * 0x85EBCA6B % 2**32 for x in counters]
 
 
 def amounts(function, weight, gradient) -> np.ndarray:

@@ -1,14 +1,11 @@
 """The CPU functions of a kernel. `glue/steps.c` calls them, segment by segment, from any thread."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ...runtime.abi.formats import BLOCK
 from ...runtime.abi.job import Column
 from ...runtime.abi.passes import Pass
 from ...schedules.cpu import Knobs
@@ -21,21 +18,15 @@ from ..stages.element import Element
 from ..stages.lines import Line, Place
 from ..stages.start import first_items, widened
 from ..stages.sums import Reader, partial_sums
-from ..stages.update import update_block, updating
+from ..stages.update import updating
 from ..targets import Target
 from .grouping import group
-
-_BURST = 32  # rows
-_CACHE_LINE = 64
-_TAIL_LANES = 8
-_ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
-
-Body = Callable[[Value, int], None]  # takes an offset and a number of lanes
+from .sweeps import prefetch_rows, stretches, update_line
 
 
 def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
     """The PrimFuncs by name: one for each pass, and the helpers that the glue calls."""
-    lowering, made = Lowering(target.native_half, evens_first=kernel.narrow), {}
+    lowering, made = _lowering(kernel, knobs, target), {}
     for each in kernel.layout.passes:
         getattr(_Writer(kernel.seen_by(each), knobs, code := Code(lowering), each), each.kind)()
         made[each.name] = code.function()
@@ -49,19 +40,22 @@ def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
     return made
 
 
-def _sweep(code: Code, begin: Value, end: Value, widths: Sequence[int], body: Body) -> None:
-    """Cover a range with each width in turn, widest first. A predicate would make a loop scalar."""
-    for width in widths:
-        with code.loop(begin, end, width) as offset:
-            body(offset, width)
-        begin = end - ((end - begin) & (width - 1))
+def _lowering(kernel: Kernel, knobs: Knobs, target: Target) -> Lowering:
+    return Lowering(
+        target.native_half,
+        evens_first=kernel.narrow,
+        features=frozenset([target.requires.arch, *target.requires.features] if knobs.intrinsics else ()),
+        flush_by_mask=bool(knobs.flushing),
+        byte_codes=knobs.encoding > 0,
+        shuffle_halves=bool(knobs.shuffle) or "avx512bw" not in target.requires.features,
+    )
 
 
 def _read(line: Line, body: Callable[[Place], None]) -> None:
-    def visit(offset: Value, lanes: int) -> None:
-        body(Place(line, offset, lanes, line.scales(offset)))
-
-    _sweep(line.start.code, line.start.code.value(0, "int64"), line.length, _READER.lanes, visit)
+    code = line.start.code
+    for begin, lanes in stretches(code.value(0, "int64"), line.length, _READER.lanes):
+        with code.loop(begin, line.length, lanes) as offset:
+            body(Place(line, offset, lanes, line.scales(offset)))
 
 
 _READER = Reader((16, 1), _read)
@@ -135,93 +129,8 @@ class _Writer:
             lines = element.lines
             with code.loop(begin, end) as number:
                 if lines.sparse and self.knobs.prefetch:
-                    ahead = (code.value(self.knobs.prefetch, "int64") // lines.width).at_least(1)
-                    self._find_pages(element, number, ahead, last)
-                    self._prefetch_row(code, lines.merged((number + ahead).at_most(last)))
+                    prefetch_rows(element, number, last, self.knobs)
                 with lines.updates(number) as line:
                     line.hold_gradient(min(64, 2 * self.knobs.lanes))
                     with updating(element, _READER, line):
-                        (self._update_blocks if element.blocked else self._update_elements)(element, line)
-
-    def _find_pages(self, element: Element, number: Value, ahead: Value, last: Value) -> None:
-        """Touch a burst of coming rows. A prefetch stalls until its page is found, but neighbours overlap."""
-        code, lines = self.code, element.lines
-        with code.when((number & (_BURST - 1)).equals(0)), code.loop(0, _BURST) as turn:
-            line = lines.merged((number + ahead + turn).at_most(last))
-            starts = {column: line.start_in(column) for column in lines.streams if column != Column.GRAD}
-            starts |= {lines.columns[name]: line.row for name in element.per_row}
-            for column, start in starts.items():
-                lines.arrays[column].prefetch(start, self.knobs.locality)
-
-    def _update_elements(self, element: Element, line: Line) -> None:
-        def update(offset: Value, lanes: int) -> None:
-            element.update(Place(line, offset, lanes))
-
-        _sweep(
-            self.code, self.code.value(0, "int64"), line.length, self._widths, self._unrolled(update, line)
-        )
-
-    def _update_blocks(self, element: Element, line: Line) -> None:
-        code = self.code
-        with code.loop(0, line.length + (BLOCK - 1), BLOCK) as start:
-            length = (line.length - start).at_most(BLOCK)
-            with code.when(length.equals(BLOCK)):
-                self._update_block(element, line, start, start + BLOCK, self._widths[:1])
-            with code.otherwise():
-                self._update_block(element, line, start, start + length, self._widths_from(self.knobs.lanes))
-
-    def _update_block(
-        self, element: Element, line: Line, start: Value, end: Value, widths: Sequence[int]
-    ) -> None:
-        scales, prefetched = line.scales(start), [line]
-
-        def sweep(body: Callable[[Place, Value], None]) -> None:
-            def visit(offset: Value, lanes: int) -> None:
-                body(Place(line, offset, lanes, scales), offset - start)
-
-            _sweep(
-                self.code, start, end, widths, self._unrolled(visit, prefetched.pop() if prefetched else None)
-            )
-
-        update_block(element, line, start, sweep, [min(width, self.knobs.lanes) for width in widths], BLOCK)
-
-    @property
-    def _widths(self) -> list[int]:
-        return self._widths_from(self.knobs.lanes * self.knobs.unroll)
-
-    def _widths_from(self, widest: int) -> list[int]:
-        return list(dict.fromkeys([widest, min(self.knobs.lanes, _TAIL_LANES), 1]))
-
-    def _unrolled(self, body: Body, prefetched: Line | None = None) -> Body:
-        """`body` for any width, as whole vectors one after another."""
-
-        def wide(offset: Value, width: int) -> None:
-            if (
-                prefetched
-                and self.knobs.prefetch
-                and width == self._widths[0]
-                and not prefetched.lines.sparse
-            ):
-                for array, start in _streams(prefetched):
-                    for step in range(0, width, _per_cache_line(array)):
-                        array.prefetch(start + offset + (self.knobs.prefetch + step), self.knobs.locality)
-            for step in range(0, width, self.knobs.lanes):
-                body(offset + step, min(width, self.knobs.lanes))
-
-        return wide
-
-    def _prefetch_row(self, code: Code, line: Line) -> None:
-        for array, start in _streams(line):
-            step = _per_cache_line(array)
-            # Up to the line of the last element, since a row need not start on a cache line.
-            with code.loop(0, line.length.at_most(_ROW_PREFETCH_ELEMENTS) + (2 * step - 1), step) as offset:
-                array.prefetch(start + offset.at_most(line.length - 1), self.knobs.locality)
-
-
-def _per_cache_line(array: Array) -> int:
-    return _CACHE_LINE // np.dtype(array.dtype).itemsize
-
-
-def _streams(line: Line) -> Iterator[tuple[Array, Value]]:
-    """The arrays with an item for each element, and where the line starts in them."""
-    return ((line.arrays[column], line.start_in(column)) for column in line.lines.streams)
+                        update_line(element, line, self.knobs)

@@ -22,7 +22,7 @@ from ..stages.columns import compute_columns
 from ..stages.element import Element
 from ..stages.lines import Line, Place
 from ..stages.sums import Reader, partial_sums
-from ..stages.update import update_block, updating
+from ..stages.update import Block, updating
 from .code import WARP, ThreadCode
 from .pieces import Piece, Share, sweep
 from .products import statement_functions
@@ -205,7 +205,8 @@ class _Writer:
 
     def _update_range(self, element: Element, line: Line, begin: Value, end: Value) -> None:
         def update(piece: Piece) -> None:
-            update_block(element, line, piece.start, piece.sweep, (1,), piece.share.items)
+            block = Block(element, line, piece.share.items)
+            block.encode(piece.sweep, block.compute(piece.start, piece.sweep, (1,)))
 
         lanes, whole = min(_MOST_LANES, self.knobs.vector // ITEMSIZE[self.kernel.spec.dtype]), None
         if lanes:

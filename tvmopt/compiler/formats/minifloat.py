@@ -10,14 +10,15 @@ from dataclasses import dataclass
 
 from ...runtime.abi.formats import MINIFLOAT
 from ..ir.emit import Value
-from .storage import Random, widen
+from ..ir.narrow import high_half, in_order, opaque, packed, zeroed_with
+from .storage import Random
 
-_SIGN, _KEPT, _NAN, _SMALLEST_NORMAL = 0x8000, 0x7FF0, 0x7FC0, 0x0080
+_SIGN, _KEPT, _INFINITY, _NAN, _SMALLEST_NORMAL = 0x8000, 0x7FF0, 0x7F80, 0xFFFF, 0x0080
 
 
 @dataclass(frozen=True)
 class Coding:
-    """How to encode one block, in bfloat16 bit patterns held as int16."""
+    """How to encode one block, in levels: int16 magnitudes, with 8 bits of exponent and 3 of mantissa."""
 
     base: Value  # of code 0, were it not zero
     zero_up_to: Value
@@ -31,34 +32,36 @@ class Minifloat:
     def _top(self) -> int:
         return MINIFLOAT.top_code(self.nonnegative)
 
-    @staticmethod
-    def scale(byte: Value) -> Value:
-        return byte.to("uint16") << 7
+    def decode(self, stored: Value, byte: Value, finite: bool = False) -> Value:
+        """To bfloat16. `finite` promises that no code is NaN."""
+        if self.nonnegative:
+            word = code = stored.to("uint16") << 4
+        else:
+            word = (stored.bits_as("int8").to("int16").bits_as("uint16") << 4) & (_SIGN | self._top << 4)
+            code = word & self._top << 4
+        number = word + zeroed_with(byte.to("uint16") << 7, code)
+        return number if finite else code.equals(self._top << 4).select(_NAN, number)
 
-    def decode(self, stored: Value, byte: Value) -> Value:
-        word = (
-            stored.to("uint16") if self.nonnegative else stored.bits_as("int8").to("int16").bits_as("uint16")
-        )
-        code = (word << 4) & (self._top << 4)
-        magnitude = code.equals(self._top << 4).select(
-            _NAN, code.equals(0).select(code, code + self.scale(byte))
-        )
-        return widen(magnitude if self.nonnegative else magnitude | (word & _SIGN), "bfloat16")
+    def rank(self, stored: Value) -> Value:
+        """A byte that is all ones for NaN alone."""
+        return stored | 0xFF - self._top
 
-    @staticmethod
-    def rounded(x: Value, random: Random | None) -> Value:
+    def rounded(self, x: Value, random: Random | None) -> Value:
         """A uint16 whose top 12 bits are x, rounded stochastically or, without `random`, to nearest."""
         carryless = (x < math.inf).select(x, math.inf)  # adding to a NaN could carry into its sign
-        return x.code.high_half(carryless.bits_as("uint32") + (random(20) if random else 1 << 19))
+        word = high_half(carryless.bits_as("uint32") + (random(20) if random else 1 << 19))
+        return opaque(word) & _KEPT if self.nonnegative else word
+
+    def magnitude(self, rounded: Value) -> Value:
+        return (rounded if self.nonnegative else rounded & _KEPT).bits_as("int16")
 
     @staticmethod
-    def peak(rounded: Value) -> Value:
-        """An int16 that orders finite magnitudes. Others come out negative, so that they set no scale."""
-        return ((rounded & _KEPT) + _SMALLEST_NORMAL).bits_as("int16")
+    def is_finite(magnitude: Value) -> Value:
+        return magnitude < _INFINITY
 
     def scale_byte(self, peak: Value) -> Value:
-        """The least scale that fits a block's largest `peak` under the top code."""
-        excess = ((peak.to("int32") - _SMALLEST_NORMAL) >> 4) - (self._top - 1)
+        """The least scale that fits a block's largest finite magnitude under the top code."""
+        excess = (peak.to("int32") >> 4) - (self._top - 1)
         return ((excess + 7) >> 3).at_least(1).to("uint8")
 
     def coding(self, byte: Value, random: Random | None) -> Coding:
@@ -66,16 +69,26 @@ class Minifloat:
 
         A non-negative one becomes code 1, since a divisor rounded to zero would fling its weight.
         """
-        base = self.scale(byte)
-        limit = byte.code.value(_SMALLEST_NORMAL, "int16")
+        base = byte.to("int16") << 3
+        limit = byte.code.value(_SMALLEST_NORMAL >> 4, "int16")
         if not self.nonnegative:
             fraction = random(24).to("float32") * 2.0**-24 if random else 0.5
-            drawn = byte.code.high_half((widen(base + 16, "bfloat16") * fraction).bits_as("uint32"))
-            limit = drawn.bits_as("int16").at_least(limit)
-        return Coding(base.bits_as("int16"), limit)
+            drawn = ((base.to("uint32") + 1) << 20).bits_as("float32") * fraction
+            limit = (drawn.bits_as("uint32") >> 20).to("int16").at_least(limit)
+        return Coding(base, limit)
 
     def encode(self, rounded: Value, coding: Coding) -> Value:
-        magnitude = (rounded & _KEPT).bits_as("int16")
-        code = ((magnitude - coding.base) >> 4).at_least(1).at_most(self._top)
-        code = (magnitude > coding.zero_up_to).select(code, 0).bits_as("uint16")
+        level = self.magnitude(rounded) >> 4
+        if rounded.lanes > 1 and rounded.code.lowering.byte_codes:
+            return in_order(self._as_bytes(rounded, level, coding)).bits_as("uint8")
+        code = (level - coding.base).at_least(1).at_most(self._top)
+        code = (level > coding.zero_up_to).select(code, 0).bits_as("uint16")
         return (code if self.nonnegative else code | ((rounded >> 8) & 0x80)).to("uint8")
+
+    def _as_bytes(self, rounded: Value, level: Value, coding: Coding) -> Value:
+        """A byte saturates at the top code, and no level above the base is one that becomes zero."""
+        item = "uint8" if self.nonnegative else "int8"
+        one = opaque(level.code.value(1, "uint8", level.lanes))
+        least = packed(level - coding.zero_up_to, "uint8").at_most(one).bits_as(item)
+        code = packed(level - coding.base, item).at_least(least)
+        return code if self.nonnegative else code | (packed(rounded.bits_as("int16"), item) & -0x80)

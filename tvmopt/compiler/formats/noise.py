@@ -1,6 +1,7 @@
 """Random bits for stochastic rounding: a hash of stream, step, occurrence and element, with no state."""
 
 from ..ir.emit import Value
+from ..ir.narrow import interleaved
 
 _GOLDEN = 0x9E3779B9
 _GOLDEN_64 = 0x9E3779B97F4A7C15
@@ -25,22 +26,32 @@ def next_key(key: Value) -> Value:
     return _mixed(key.bits_as("uint64") + _GOLDEN_64).bits_as("int64")
 
 
-class Noise:
-    """Random words for `lanes` elements from `index` on.
+def counters(key: Value, pair: Value, lanes: int) -> Value:
+    """One for each pair of neighbours among `lanes` elements, from that `pair` of the tensor on."""
+    return key.code.ramp(pair.to("uint32") * _GOLDEN + key.to("uint32"), _GOLDEN, max(1, lanes // 2))
 
-    Each word is a bijection of the key, which is fresh on every step, so one element's draws are uniform
-    and independent over time. That is all that unbiased rounding needs.
+
+def following(counted: Value) -> Value:
+    """The counters of the next vector."""
+    return counted + counted.lanes * _GOLDEN % (1 << 32)
+
+
+class Noise:
+    """Random bits for the pairs that were counted or, if `odd` says which, for one element of a pair.
+
+    A pair's word is a bijection of the key, which is fresh on every step. So one element's draws are
+    uniform and independent over time, which is all that unbiased rounding needs.
     """
 
-    def __init__(self, key: Value, index: Value, lanes: int) -> None:
-        counter = key.code.ramp(index.to("uint32") * _GOLDEN + key.to("uint32"), _GOLDEN, lanes)
-        self._word = counter ^ (counter >> 16)
+    def __init__(self, counted: Value, odd: Value | None = None) -> None:
+        self._word, self._odd = counted ^ (counted >> 16), odd
 
     def bits(self, draw: int, count: int) -> Value:
         """`count` random bits. Each array that is rounded takes its own `draw`.
 
-        Two draws share a multiply, from its two ends. Where they overlap, one's leading bits are the other's
+        The pair shares a multiply, from its two ends. Where they overlap, one's leading bits are the other's
         last, which seldom decide a rounding.
         """
-        product = self._word * pow(0x85EBCA6B, draw // 2 + 1, 1 << 32)
-        return product & (1 << count) - 1 if draw % 2 else product >> 32 - count
+        product = self._word * pow(0x85EBCA6B, draw + 1, 1 << 32)
+        even, odd = product & (1 << count) - 1, product >> 32 - count
+        return interleaved(even, odd) if self._odd is None else self._odd.select(odd, even)

@@ -6,6 +6,7 @@
 from collections.abc import Callable
 
 from ..ir.emit import Value
+from ..ir.narrow import as_high_half, high_half, opaque, zeroed_with
 
 Random = Callable[[int], Value]  # gives that many random bits in each lane
 
@@ -39,7 +40,7 @@ def _roundable(x: Value) -> Value:
 
 def widen(stored: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
-        return _float(stored.code.as_high_half(stored))
+        return _float(as_high_half(stored))
     if dtype != "float16":
         return stored
     if stored.code.lowering.native_half:
@@ -57,9 +58,7 @@ def nearest(x: Value, dtype: str, tidy: bool = False) -> Value:
         return x.to(dtype)
     if dtype == "bfloat16":
         bits = _bits(x) if tidy else _roundable(x)
-        return x.code.high_half(
-            bits + (bits & 0x10000).equals(0).select(x.code.value(0x7FFF, "uint32"), 0x8000)
-        )
+        return high_half(bits + (bits & 0x10000).equals(0).select(x.code.value(0x7FFF, "uint32"), 0x8000))
     if x.code.lowering.native_half:
         return x.to("float16").bits_as("uint16")
     magnitude = _bits(x) & _MAGNITUDE
@@ -72,7 +71,7 @@ def nearest(x: Value, dtype: str, tidy: bool = False) -> Value:
 def stochastic(x: Value, dtype: str, random: Random, tidy: bool = False) -> Value:
     """Round to a 16-bit `dtype`, up with a probability that makes the mean exact."""
     if dtype == "bfloat16":
-        return x.code.high_half((_bits(x) if tidy else _roundable(x)) + random(16))
+        return high_half((_bits(x) if tidy else _roundable(x)) + random(16))
     folded = _folded(_float(_bits(x) & _MAGNITUDE), _HALF_SMALLEST_NORMAL)
     return _signed_half(x, (folded - _HALF_SMALLEST_NORMAL + random(13)) >> 13)
 
@@ -96,13 +95,18 @@ def _unfolded(folded: Value, smallest_normal: float) -> Value:
 
 
 def flushed(x: Value) -> Value:
-    """Zero, with its sign, in place of a subnormal number: some CPUs are many times slower on those.
+    """Zero in place of a subnormal number: some CPUs are many times slower on those.
 
-    A uint16 is taken as bfloat16.
+    A uint16 is taken as bfloat16. Wider numbers keep their sign.
     """
+    if x.dtype == "uint16":
+        return zeroed_with(x, x & _INFINITY >> 16)
     width = int(x.dtype[-2:])
     sign, bits = 1 << width - 1, x.bits_as(f"uint{width}")
     exponent = sign - (sign >> (11 if width == 64 else 8))
+    if x.lanes > 1 and x.code.lowering.flush_by_mask:
+        normal = (bits & exponent).differs(0).select(x.code.value(-1, f"int{width}"), 0)
+        return (bits & (opaque(normal).bits_as(bits.dtype) | sign)).bits_as(x.dtype)
     return (bits & exponent).equals(0).select(bits & sign, bits).bits_as(x.dtype)
 
 
@@ -128,7 +132,7 @@ def join(high: Value, low: Value) -> Value:
 def split(x: Value) -> tuple[Value, Value]:
     """The halves for `join`. Ties round away from zero: ties to even would need a seventeenth hidden bit."""
     bits = _roundable(x)
-    return x.code.high_half(bits + 0x8000), bits.to("uint16").bits_as("int16")
+    return high_half(bits + 0x8000), bits.to("uint16").bits_as("int16")
 
 
 def followed(stored: Value, master: Value, dtype: str) -> Value:

@@ -4,7 +4,7 @@ Nodes are built directly. TVM's operators and its simplifier rewrite floating-po
 x * 0, (x + y) - y) and wrapping integer ones, so nothing here passes through them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,6 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
 _UNBOUNDED = 1 << 60
-_HIGH_HALF = 0xFFFF0000
 
 
 def _typed(dtype: str, lanes: int) -> str:
@@ -111,7 +110,7 @@ class Value:
         return self.code.bind(tirx.Select(*(x.spread(lanes).expr for x in (self, a, b))), a.dtype, lanes)
 
     def part(self, start: int, lanes: int) -> "Value":
-        return self.code.bind(tirx.Shuffle([self.expr], list(range(start, start + lanes))), self.dtype, lanes)
+        return self.code.shuffled([self], range(start, start + lanes))
 
     def reduced(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """All lanes combined, by halves."""
@@ -171,6 +170,10 @@ class Lowering:
     # Whether arithmetic only passes NaNs on or makes the default one, whose low bits are zero, as CPUs do.
     tidy_nans: bool = True
     unsigned_wraps: bool = False  # in the code generator: see _arithmetic
+    features: frozenset[str] = frozenset()  # whose instructions may be asked for by name
+    flush_by_mask: bool = False  # whether a mask flushes subnormal numbers, in place of a select
+    byte_codes: bool = False  # whether 8-bit codes are finished as bytes, by saturating packs
+    shuffle_halves: bool = True  # whether one shuffle may pack bfloat16, in place of a shift and a blend
 
 
 class Code:
@@ -230,39 +233,21 @@ class Code:
         if lanes == 1:
             return start
         counts = tirx.Ramp(tirx.const(0, start.dtype), tirx.const(1, start.dtype), lanes)
-        if self.lowering.evens_first:
-            counts = tirx.Shuffle([counts], [*range(0, lanes, 2), *range(1, lanes, 2)])
         return start + Value(self, counts, start.dtype, lanes) * stride
 
-    def high_half(self, words: Value) -> Value:
-        """The top 16 bits of each uint32."""
-        lanes = words.lanes
-        if lanes == 1:
-            return (words >> 16).to("uint16")
-        if self.lowering.evens_first:
-            evens, odds = words.part(0, lanes // 2), words.part(lanes // 2, lanes // 2)
-            return ((evens >> 16) | (odds & _HIGH_HALF)).bits_as("uint16", lanes)
-        # As a shuffle, one instruction packs two registers.
-        halves = words.bits_as("uint16", 2 * lanes)
-        return self.bind(tirx.Shuffle([halves.expr], list(range(1, 2 * lanes, 2))), "uint16", lanes)
+    def shuffled(self, vectors: Sequence[Value], order: Iterable[int] | None = None) -> Value:
+        """Lanes of the vectors, numbered as if they were joined end to end. By default, all of them."""
+        picked = list(range(sum(x.lanes for x in vectors)) if order is None else order)
+        return self.bind(tirx.Shuffle([x.expr for x in vectors], picked), vectors[0].dtype, len(picked))
 
-    def as_high_half(self, halves: Value) -> Value:
-        """uint32 words with these top 16 bits, and zeros below."""
-        lanes = halves.lanes
-        if lanes == 1 or not self.lowering.evens_first:
-            return halves.to("uint32") << 16
-        pairs = halves.bits_as("uint32", lanes // 2)
-        both = [(pairs << 16).expr, (pairs & _HIGH_HALF).expr]
-        return self.bind(tirx.Shuffle(both, list(range(lanes))), "uint32", lanes)
+    def intrinsic(self, name: str, dtype: str, lanes: int, *operands: Value) -> Value:
+        call = tirx.call_llvm_pure_intrin(_typed(dtype, lanes), f"llvm.{name}", *(x.expr for x in operands))
+        return self.bind(call, dtype, lanes)
 
     def math(self, name: str, *operands: Operand) -> Value:
         """A function by LLVM's name, such as sqrt or fmuladd, which is fused wherever the target can."""
         values = self.matched(*operands)
-        dtype, lanes = values[0].dtype, values[0].lanes
-        call = tirx.call_llvm_pure_intrin(
-            _typed(dtype, lanes), f"llvm.{name}", *(value.expr for value in values)
-        )
-        return self.bind(call, dtype, lanes)
+        return self.intrinsic(name, values[0].dtype, values[0].lanes, *values)
 
     def memory(self, address: Value, dtype: str) -> Array:
         shape = (tirx.IntImm("int64", _UNBOUNDED),)

@@ -6,6 +6,7 @@ from typing import cast
 
 from ..front.graph import Node, resolve
 from .emit import Code, Value
+from .narrow import chosen
 
 
 def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -25,7 +26,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
-    "select": Value.select,
+    "select": chosen,
     "max": _extreme(operator.gt),
     "min": _extreme(operator.lt),
 }

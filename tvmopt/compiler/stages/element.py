@@ -1,14 +1,12 @@
 """The element stage: load, widen, apply the rule, round and store. It knows nothing of loops."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 
 from ...runtime.abi.job import Column
 from ...runtime.abi.spec import LOW, MASTER, StoredState
 from ..formats import storage
 from ..formats.minifloat import Coding, Minifloat
-from ..formats.noise import next_key
 from ..front.graph import Axes, Node
 from ..ir.emit import Array, Value
 from ..ir.evaluate import Evaluation
@@ -98,7 +96,7 @@ class Element:
 
     def block_coding(self, name: str, scale_byte: Value, line: Line, start: Value) -> Coding:
         """How to encode the block at `start`."""
-        drawn = self._random(name, Place(replace(line, key=next_key(line.key ^ -1)), start, 1))
+        drawn = self._random(name, Place(line, start, 1), first=len(self.states) + 1)
         return self.blocked[name].coding(scale_byte, drawn)
 
     def load_row_states(self, line: Line) -> None:
@@ -112,11 +110,11 @@ class Element:
                     line.row, storage.flushed(evaluate(self.trace.states[name]))
                 )
 
-    def _random(self, name: str, place: Place) -> storage.Random | None:
-        """None for a state that rounds to nearest."""
+    def _random(self, name: str, place: Place, first: int = 0) -> storage.Random | None:
+        """None for a state that rounds to nearest. The states take the draws from `first` on."""
         if self._declared[name].maximum:
             return None
-        return partial(place.noise.bits, list(self.states).index(name))
+        return partial(place.noise.bits, first + list(self.states).index(name))
 
     def _load_weight(self, place: Place) -> Value:
         stored = place.load(Column.WEIGHT)
@@ -143,11 +141,11 @@ class Element:
     def _load_state(self, state: StoredState, place: Place) -> Value:
         if state.per_row:
             return place.line.row_values[state.name]
-        stored = place.load(self._columns[state.name])
-        if state.name in self.blocked:
-            scale = place.scales[self._columns[state.name]]
-            return self.blocked[state.name].decode(stored, scale).to(self.spec.compute_dtype)
-        return storage.widen(stored, state.format).to(self.spec.compute_dtype)
+        column, dtype = self._columns[state.name], "bfloat16" if state.form.blocked else state.format
+        stored = place.decoded[column] if column in place.decoded else place.load(column)
+        if state.form.blocked and column not in place.decoded:
+            stored = self.blocked[state.name].decode(stored, place.scales[column])
+        return storage.widen(stored, dtype).to(self.spec.compute_dtype)
 
     def _rounded(self, name: str, place: Place, value: Value) -> Value:
         dtype, declared = self.states[name].format, self._declared[name]

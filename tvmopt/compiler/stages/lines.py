@@ -37,6 +37,8 @@ class Place:
     lanes: int
     scales: Mapping[int, Value] = field(default_factory=dict)  # this block's bytes, by their states' columns
     access: Access = MEMORY
+    decoded: dict[int, Value] = field(default_factory=dict)  # 8-bit states as bfloat16, if read ahead
+    counted: Value | None = None  # its noise's counters, if a loop keeps them running
 
     def load(self, column: int) -> Value:
         return self.access.load(self, column)
@@ -46,7 +48,8 @@ class Place:
 
     @cached_property
     def noise(self) -> noise.Noise:
-        return noise.Noise(self.line.key, self.line.start + self.offset, self.lanes)
+        counted = self.line.counters(self.offset, self.lanes) if self.counted is None else self.counted
+        return noise.Noise(counted, (self.offset & 1).equals(1) if self.lanes == 1 else None)
 
     def gradient(self) -> Value:
         line, code = self.line, self.offset.code
@@ -115,6 +118,9 @@ class Line:
                 with code.loop(begin, self.length, width) as offset:
                     self.held.store(offset, Place(self, offset, width).summed())
                 begin = self.length & -width
+
+    def counters(self, offset: Value, lanes: int) -> Value:
+        return noise.counters(self.key, self.row * ((self.lines.width + 1) >> 1) + (offset >> 1), lanes)
 
     def block(self, offset: Value) -> Value:
         """Which scale byte goes with an element."""

@@ -1,0 +1,112 @@
+"""How a CPU thread walks a line to update it: vector widths, tails, prefetches and 8-bit blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...runtime.abi.formats import BLOCK
+from ...runtime.abi.job import Column
+from ...schedules.cpu import Knobs
+from ..formats import noise
+from ..ir.emit import Array, Cell, Value
+from ..stages.element import Element
+from ..stages.lines import Line, Place
+from ..stages.update import Block, Sweep
+
+_BURST = 32  # rows
+_CACHE_LINE = 64
+_TAIL_LANES = 8
+_ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
+
+
+def stretches(begin: Value, end: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Where each width takes over in covering a range, widest first. A predicate would make a loop scalar."""
+    for width in dict.fromkeys(widths):
+        yield begin, width
+        begin = end - ((end - begin) & (width - 1))
+
+
+def update_line(element: Element, line: Line, knobs: Knobs) -> None:
+    code, lanes = element.code, knobs.lanes
+    turn, tails = lanes * knobs.unroll, [min(lanes, _TAIL_LANES), 1]
+    if not element.blocked:
+        sweep = _Range(line, code.value(0, "int64"), line.length, knobs).sweep([turn, *tails], lanes, True)
+        sweep(lambda place, _: element.update(place))
+        return
+    whole, wide = line.length - (line.length & (BLOCK - 1)), lanes * max(1, knobs.encoding)
+    with code.loop(0, whole, BLOCK) as start:
+        block, span = Block(element, line, BLOCK), _Range(line, start, start + BLOCK, knobs)
+        codes = span.sweep([wide], wide)
+        if knobs.decoding:
+            block.decode(codes, [wide])
+        block.encode(codes, block.compute(start, span.sweep([max(turn, wide)], lanes, True), [lanes]))
+    with code.when(whole < line.length):
+        block, widths = Block(element, line, BLOCK), [lanes, *tails]
+        sweep = _Range(line, whole, line.length, knobs).sweep(widths, lanes)
+        block.encode(sweep, block.compute(whole, sweep, widths))
+
+
+@dataclass
+class _Range:
+    """Elements of a line. If it has 8-bit state, they are in one block."""
+
+    line: Line
+    begin: Value
+    end: Value
+    knobs: Knobs
+
+    def sweep(self, widths: Sequence[int], lanes: int, prefetching: bool = False) -> Sweep:
+        """A loop for each width, whose turns visit places of at most `lanes`."""
+
+        def run(body: Callable[[Place, Value], object]) -> None:
+            line, scales = self.line, self.line.scales(self.begin)
+            for begin, width in stretches(self.begin, self.end, widths):
+                count = min(width, lanes)
+                running = Cell(line.counters(begin, count))
+                with begin.code.loop(begin, self.end, width) as turn:
+                    if prefetching and width == widths[0]:
+                        self._prefetch(turn, width)
+                    for step in range(0, width, count):
+                        place = Place(line, turn + step, count, scales)
+                        if count > 1:
+                            place.counted = running.get()
+                            running.set(noise.following(place.counted))
+                        body(place, place.offset - self.begin)
+
+        return run
+
+    def _prefetch(self, offset: Value, width: int) -> None:
+        if self.knobs.prefetch and not self.line.lines.sparse:
+            for array, start in _streams(self.line):
+                ahead = 4 * self.knobs.prefetch // np.dtype(array.dtype).itemsize
+                for step in range(0, width, _per_cache_line(array)):
+                    array.prefetch(start + offset + (ahead + step), self.knobs.locality)
+
+
+def prefetch_rows(element: Element, number: Value, last: Value, knobs: Knobs) -> None:
+    """Of listed rows, those that come some way after line `number`."""
+    code, lines = element.code, element.lines
+    coming = number + (code.value(knobs.prefetch, "int64") // lines.width).at_least(1)
+    # A prefetch stalls until its page is found, but the searches of a burst overlap.
+    with code.when((number & (_BURST - 1)).equals(0)), code.loop(0, _BURST) as turn:
+        line = lines.merged((coming + turn).at_most(last))
+        starts = {column: line.start_in(column) for column in lines.streams if column != Column.GRAD}
+        starts |= {lines.columns[name]: line.row for name in element.per_row}
+        for column, start in starts.items():
+            lines.arrays[column].prefetch(start, knobs.locality)
+    line = lines.merged(coming.at_most(last))
+    for array, start in _streams(line):
+        step = _per_cache_line(array)
+        # Up to the line of the last element, since a row need not start on a cache line.
+        with code.loop(0, line.length.at_most(_ROW_PREFETCH_ELEMENTS) + (2 * step - 1), step) as offset:
+            array.prefetch(start + offset.at_most(line.length - 1), knobs.locality)
+
+
+def _per_cache_line(array: Array) -> int:
+    return _CACHE_LINE // np.dtype(array.dtype).itemsize
+
+
+def _streams(line: Line) -> Iterator[tuple[Array, Value]]:
+    """The arrays with an item for each element, and where the line starts in them."""
+    return ((line.arrays[column], line.start_in(column)) for column in line.lines.streams)

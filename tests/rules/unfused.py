@@ -52,4 +52,4 @@ class Unfused:
     @property
     def state(self):
         state = self.optimizer.state[self.param]
-        return {name: value.numpy() for name, value in state.items() if value.ndim}
+        return {name: value.numpy() for name, value in state.items() if name != "step" and value.ndim}

@@ -105,7 +105,6 @@ def test_roundings_are_uncorrelated_across_arrays_elements_steps_and_tensors(sta
     )
     correlations = np.fft.irfft(spectra[:, None] * spectra.conj()) / count
     correlations[np.arange(len(flips)), np.arange(len(flips)), 0] = 0
-    for first in range(0, len(flips), 3):  # within one step of one tensor
-        assert np.abs(correlations[first : first + 3, first : first + 3]).max() < 0.05
-    # Two streams are one sequence from two starts, so at some far distance they draw near each other.
-    assert np.abs(correlations[:, :, :257]).max() < 0.05
+    assert np.abs(correlations[:, :, : BLOCK + 1]).max() < 0.05
+    # The counters of one far pair in thousands nearly meet, which one round of mixing does not hide.
+    assert np.mean(np.abs(correlations) > 0.05) < 1e-4

@@ -71,7 +71,7 @@ class _Range:
                         place = Place(line, turn + step, count, scales)
                         if count > 1:
                             place.counted = running.get()
-                            running.set(noise.following(place.counted))
+                            running.set(noise.following(place.counted, count // 2))
                         body(place, place.offset - self.begin)
 
         return run

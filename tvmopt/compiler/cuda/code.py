@@ -26,7 +26,7 @@ class Memory(Array):
 class ThreadCode(Code):
     def __init__(self, threads: int) -> None:
         # CUDA's arithmetic makes the NaN 0x7fffffff.
-        super().__init__(Lowering(native_half=True, tidy_nans=False, unsigned_wraps=True))
+        super().__init__(Lowering(native_half=True, tidy_nans=False, unsigned_wraps=True, short="int32"))
         self._axes = {"blockIdx.x": _MOST_BLOCKS, "threadIdx.x": threads}
         self._indices = [tirx.Var(tag.replace(".", "_"), "int32") for tag in self._axes]
         block, thread = (Value(self, index, "int32").to("int64") for index in self._indices)

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from ...runtime.abi.formats import BLOCK
+from ..formats import noise
 from ..ir.emit import Array, Cell, Value
 from ..stages.lines import Access, Line, Place
 from .code import WARP, WIDEST_ACCESS, Memory, ThreadCode
@@ -56,8 +57,12 @@ class _WholePiece(Piece, Access):
     """A piece with no end in it, whose arrays are aligned. Its places reach registers in place of memory."""
 
     def sweep(self, body: Callable[[Place, Value], None]) -> None:
+        counted = self.line.counters(self._first, 1)
         with self.code.repeat(self.share.items, unrolled=True) as self._item:
-            body(Place(self.line, self._offset(self._item), 1, self._scales, self), self._item)
+            place = Place(self.line, self._offset(self._item), 1, self._scales, self)
+            # From a constant distance, nvcc sees that two neighbours share their random word.
+            place.counted = noise.following(counted, (place.offset - self._first) >> 1)
+            body(place, self._item)
 
     def load(self, place: Place, column: int) -> Value:
         return self._read.setdefault(column, self._registers[column]).load(self._item)

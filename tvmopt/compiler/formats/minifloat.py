@@ -18,7 +18,7 @@ _SIGN, _KEPT, _INFINITY, _NAN, _SMALLEST_NORMAL = 0x8000, 0x7FF0, 0x7F80, 0xFFFF
 
 @dataclass(frozen=True)
 class Coding:
-    """How to encode one block, in levels: int16 magnitudes, with 8 bits of exponent and 3 of mantissa."""
+    """How to encode one block, in levels: magnitudes with 8 bits of exponent and 3 of mantissa."""
 
     base: Value  # of code 0, were it not zero
     zero_up_to: Value
@@ -53,7 +53,7 @@ class Minifloat:
         return opaque(word) & _KEPT if self.nonnegative else word
 
     def magnitude(self, rounded: Value) -> Value:
-        return (rounded if self.nonnegative else rounded & _KEPT).bits_as("int16")
+        return (rounded if self.nonnegative else rounded & _KEPT).to(rounded.code.lowering.short)
 
     @staticmethod
     def is_finite(magnitude: Value) -> Value:
@@ -69,12 +69,12 @@ class Minifloat:
 
         A non-negative one becomes code 1, since a divisor rounded to zero would fling its weight.
         """
-        base = byte.to("int16") << 3
-        limit = byte.code.value(_SMALLEST_NORMAL >> 4, "int16")
+        base = byte.to(byte.code.lowering.short) << 3
+        limit = byte.code.value(_SMALLEST_NORMAL >> 4, base.dtype)
         if not self.nonnegative:
             fraction = random(24).to("float32") * 2.0**-24 if random else 0.5
             drawn = ((base.to("uint32") + 1) << 20).bits_as("float32") * fraction
-            limit = (drawn.bits_as("uint32") >> 20).to("int16").at_least(limit)
+            limit = (drawn.bits_as("uint32") >> 20).to(base.dtype).at_least(limit)
         return Coding(base, limit)
 
     def encode(self, rounded: Value, coding: Coding) -> Value:
@@ -82,8 +82,8 @@ class Minifloat:
         if rounded.lanes > 1 and rounded.code.lowering.byte_codes:
             return in_order(self._as_bytes(rounded, level, coding)).bits_as("uint8")
         code = (level - coding.base).at_least(1).at_most(self._top)
-        code = (level > coding.zero_up_to).select(code, 0).bits_as("uint16")
-        return (code if self.nonnegative else code | ((rounded >> 8) & 0x80)).to("uint8")
+        code = (level > coding.zero_up_to).select(code, 0)
+        return (code if self.nonnegative else code | ((rounded.to(code.dtype) >> 8) & 0x80)).to("uint8")
 
     def _as_bytes(self, rounded: Value, level: Value, coding: Coding) -> Value:
         """A byte saturates at the top code, and no level above the base is one that becomes zero."""

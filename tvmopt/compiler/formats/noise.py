@@ -31,9 +31,9 @@ def counters(key: Value, pair: Value, lanes: int) -> Value:
     return key.code.ramp(pair.to("uint32") * _GOLDEN + key.to("uint32"), _GOLDEN, max(1, lanes // 2))
 
 
-def following(counted: Value) -> Value:
-    """The counters of the next vector."""
-    return counted + counted.lanes * _GOLDEN % (1 << 32)
+def following(counted: Value, pairs: Value | int) -> Value:
+    """The counters that many pairs later."""
+    return counted + counted.code.value(pairs, "uint32").to("uint32") * _GOLDEN
 
 
 class Noise:

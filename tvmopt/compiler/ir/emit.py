@@ -170,6 +170,7 @@ class Lowering:
     # Whether arithmetic only passes NaNs on or makes the default one, whose low bits are zero, as CPUs do.
     tidy_nans: bool = True
     unsigned_wraps: bool = False  # in the code generator: see _arithmetic
+    short: str = "int16"  # the narrowest integer of at least 16 bits whose arithmetic costs no extra
     features: frozenset[str] = frozenset()  # whose instructions may be asked for by name
     flush_by_mask: bool = False  # whether a mask flushes subnormal numbers, in place of a select
     byte_codes: bool = False  # whether 8-bit codes are finished as bytes, by saturating packs

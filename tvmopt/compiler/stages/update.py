@@ -55,7 +55,7 @@ class Block:
     def compute(self, start: Value, sweep: Sweep, lanes: Sequence[int]) -> dict[str, Coding]:
         """Update all but the codes."""
         element, code = self._element, self._element.code
-        peaks = {name: Fold(code, "int16", Value.at_least, lanes) for name in element.blocked}
+        peaks = {name: Fold(code, code.lowering.short, Value.at_least, lanes) for name in element.blocked}
 
         def update(place: Place, item: Value) -> None:
             for name, waiting in self._waiting.items() if self._decoded else ():
@@ -77,7 +77,7 @@ class Block:
         """NaN and infinity set no scale. They are looked for only if the peak shows that there are any."""
         form, found = self._element.blocked[name], Cell(peak)
         with peak.code.when(~form.is_finite(peak)):
-            finite = Fold(peak.code, "int16", Value.at_least, lanes)
+            finite = Fold(peak.code, peak.dtype, Value.at_least, lanes)
 
             def look(place: Place, item: Value) -> None:
                 magnitude = form.magnitude(self._waiting[name].load(item, place.lanes))

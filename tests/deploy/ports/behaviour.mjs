@@ -67,6 +67,7 @@ for (const [given, words] of [
   [["sgd", { w: new Float32Array(2) }], TypeError],
   [["sgd", [[2 ** 20, 2 ** 20]]], RangeError],
   [["sgd", [[1]], { learning_rate: 1 }], /learning_rate/],
+  [["sgd", { 'a"b': [1] }], /tensor a"b: .*name/],
   [["sgd", [[1]], { seed: 0.5 }], /seed/],
   [["sgd", [[1]], { dtype: "bfloat16" }], /no kernel.*sgd_f32/],
 ])

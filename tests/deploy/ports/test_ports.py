@@ -53,9 +53,10 @@ def test_zig_compiles_the_glue_as_gcc_does(target, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.heavy
 @tools.only_on_x86
-@pytest.mark.parametrize("target", ["windows-x86-64", "windows-x86-64-v3"])
-def test_windows_gives_the_bits_of_linux(target, tmp_path, tmp_path_factory, monkeypatch):
+@pytest.mark.parametrize(("target", "compiler"), [("windows-x86-64", ""), ("windows-x86-64-v3", "ziglang")])
+def test_windows_gives_the_bits_of_linux(target, compiler, tmp_path, tmp_path_factory, monkeypatch):
     wine, cases = tools.need("wine"), every_rule_and_format()
+    monkeypatch.setenv("TVMOPT_CC_WINDOWS", compiler)
     monkeypatch.setenv("WINEPREFIX", str(tmp_path_factory.getbasetemp() / "wine"))
     monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml=")  # which it would offer to download
     twins = on_x86(every_rule_and_format, target.removeprefix("windows-"))

@@ -109,8 +109,10 @@ class Optimizer {
     const bytes = this.#call("bytes") >>> 0, memory = this.#take(bytes);
     this.#configure({});
     this.#checked({}, "init", memory, bytes, shared);
+    const saved = this.#call("checkpoint_bytes");
+    if (saved === -1) this.#checked({}, "save", 0, 0, 0); // to learn why, such as a name that no checkpoint can hold
     // With room for the longer step counts and shapes that a later checkpoint, or Python's, may have.
-    this.#roomBytes = (this.#call("checkpoint_bytes") >>> 0) + PAGE + 1024 * entries.length;
+    this.#roomBytes = saved + PAGE + 1024 * entries.length;
     this.#room = this.#take(this.#roomBytes);
     const views = (address, dtype) => {
       const pairs = this.#tensors.map((x) => [x.key, new ARRAYS[x.kernel[dtype]](c.memory.buffer, x[address], x.length)]);

@@ -51,4 +51,4 @@ def widened(code: Code, kernel: Kernel) -> None:
                 )
                 index = line * width + offset
                 value = Minifloat(state.nonnegative).decode(code.memory(codes, "uint8").load(index), byte)
-                code.memory(out, "uint16").store(index, code.high_half(value.bits_as("uint32")))
+                code.memory(out, "uint16").store(index, value)

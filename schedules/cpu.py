@@ -27,6 +27,13 @@ class Knobs:
     flushing: int = 1  # whether subnormal state is flushed by a mask, in place of a select
 
 
+@dataclass(frozen=True)
+class ProductKnobs(Knobs):
+    """For a kernel with matrix products, where nearly all of the time goes."""
+
+    trace: str | None = None  # of their tile's schedule, as JSON: see products.py
+
+
 def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[int]]:
     """The values that each knob may take, for registers of `native_lanes` float32 values.
 

@@ -4,10 +4,12 @@ The tile has a block "sum", with the loops i, j and k, and a block "after" that 
 No schedule here changes a result: tiling splits k, but never reorders it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
+_UNROLLED = [16, 64, 512]  # the most statements that unrolling may make
 _ROWS, _VECTORS = 4, 2  # eight sums hide a multiply-add's latency, and fit the registers of every target
 
 
@@ -17,20 +19,32 @@ def space(native_lanes: int) -> Any:
     return ms.space_generator.PostOrderApply(
         sch_rules=[
             rules.MultiLevelTiling(
-                "SSRSRS",
+                "SRSRS",  # its usual outermost level is for threads, which take whole tiles here
                 max_innermost_factor=64,
-                reuse_write=rules.ReuseType(req="may", levels=[1, 2], scope="global"),
+                reuse_write=rules.ReuseType(req="may", levels=[1], scope="global"),
             ),
             rules.ParallelizeVectorizeUnroll(
-                max_jobs_per_core=-1,  # threads take whole tiles
+                max_jobs_per_core=-1,
                 max_vectorize_extent=max(16, widest),
-                unroll_max_steps=[16, 64, 512],
+                unroll_max_steps=_UNROLLED,
                 unroll_explicit=True,
             ),
         ],
         postprocs=[ms.postproc.RewriteParallelVectorizeUnroll(), ms.postproc.RewriteReductionBlock()],
         mutator_probs={ms.mutator.MutateTileSize(): 0.9, ms.mutator.MutateUnroll(): 0.1},
     )
+
+
+def sketches(found: Sequence[Any]) -> list[Any]:
+    """Those that add each sum to the result at once. The others write all sums out first."""
+    return [each for each in found if any(inst.kind.name == "ReverseComputeAt" for inst in each.trace.insts)]
+
+
+def decisions(trace: Any) -> dict[str, str]:
+    """What a trace in JSON has drawn, for people to read: how each loop is split, and the unrolling."""
+    *splits, unroll = (drawn for _, drawn in trace[1])
+    loops = {loop: "x".join(map(str, split)) for loop, split in zip("ijk", splits, strict=True)}
+    return loops | {"unroll": str(_UNROLLED[unroll])}
 
 
 def default(schedule: Any, native_lanes: int) -> None:

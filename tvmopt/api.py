@@ -150,9 +150,19 @@ def tune(
     if len(machines) > 1 and (exported or imported or rpc is not None):
         raise InvalidValueError("tuning on a device takes one target at a time")
 
-    from .tuning import offline, session
+    from .compiler.front.kernel import describe
+    from .tuning import offline, products, session
     from .tuning.task import Task
 
+    # A rule with matrix products spends its time in them, so their tile is all that is tuned for it.
+    multiplying = [(rule, spec) for rule, spec in wanted if describe(rule, spec).layout.workspace]
+    for rule, _ in multiplying[:1]:
+        if exported or imported or rpc is not None or any(x.backend != "cpu" for x in machines):
+            raise InvalidValueError(
+                f"{rule.name} has matrix products, which are tuned only for the CPU that runs this command"
+            )
+    wanted = [(rule, spec) for rule, spec in wanted if rule not in dict(multiplying)]
+    tiles = []
     tasks = [[Task(rule, spec, machine, folder) for rule, spec in wanted] for machine in machines]
     if imported:
         offline.import_times(tasks[0], imported)
@@ -160,13 +170,15 @@ def tune(
         offline.export_round(tasks[0], count, exported)
     if not (imported or exported):
         runners = [session.runner_for(machine, threads, rpc) for machine in machines]
-        for runner, own in zip(runners, tasks, strict=True):
+        for machine, runner, own in zip(machines, runners, tasks, strict=True):
             with closing(runner):
                 with reported("write tuning logs to", folder):
                     folder.mkdir(parents=True, exist_ok=True)
                 for task in own:
                     session.tune(task, runner, count, early_stop, progress or (lambda *_: None))
-    return [task.summary() for own in tasks for task in own]
+                for dtype in dict.fromkeys(spec.compute_dtype for _, spec in multiplying):
+                    tiles.append(products.tune(machine, dtype, folder, count, progress or (lambda *_: None)))
+    return [task.summary() for own in tasks for task in own] + tiles
 
 
 def _path(name: str, value: Any) -> Path | None:

@@ -189,7 +189,7 @@ def _linked(
     )
     if built_for and built_for != [target.name]:
         raise InvalidValueError(f"the module has a training step for {built_for[0]}, not {target.name}")
-    scheduled = [(kernel, schedule_for(kernel.spec, target, logs).knobs) for kernel in kernels]
+    scheduled = [(kernel, schedule_for(kernel.spec, target, logs, kernel.layout).knobs) for kernel in kernels]
     with scratch_folder() as folder:
         own, glue = build_objects(scheduled, target, entry, folder)
         for path in own if built_for else own + glue:

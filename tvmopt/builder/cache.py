@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from ..compiler import targets
 from ..compiler.cuda import nvcc
+from ..compiler.front.kernel import describe
 from ..compiler.targets.store import cache_folder, fingerprint, make_room
 from ..rules import Rule
 from ..runtime.abi.spec import Layout, Spec
@@ -50,7 +51,7 @@ class OnDemand:
 
 def _current(rule: Rule, spec: Spec, device: DeviceId) -> LoadedKernel:
     target = targets.host() if device == CPU else targets.gpu.of_device(device)
-    schedule = schedule_for(spec, target, None)
+    schedule = schedule_for(spec, target, None, describe(rule, spec).layout)
     name = f"{spec.name[:100]}-{fingerprint(_identity(rule, spec), target, schedule.knobs)}"
     if device != CPU:
         name = _for_this_nvcc(name)
@@ -76,7 +77,7 @@ def _for_this_nvcc(name: str) -> str:
 def entries_for(rule: Rule, specs: Sequence[Spec]) -> tuple[str, Module]:
     """A module with the entries of these kernels for this CPU, and an identifier that stands for its code."""
     target = targets.host()
-    scheduled = [(spec, schedule_for(spec, target, None)) for spec in specs]
+    scheduled = [(spec, schedule_for(spec, target, None, describe(rule, spec).layout)) for spec in specs]
     name = f"entries_{fingerprint([(_identity(rule, spec), x.knobs) for spec, x in scheduled], target)}"
 
     def opened(bundle: Bundle) -> Module:
@@ -114,8 +115,6 @@ def _identity(rule: Rule, spec: Spec) -> object:
     """A built-in rule is covered by the package's source. A user's may read any global, so it is traced."""
     if rule.built_in:
         return spec
-    from ..compiler.front.kernel import describe
-
     kernel = describe(rule, spec)
     return kernel.trace.digest, kernel.layout, kernel.states, rule.signature.to_json()
 
@@ -131,7 +130,6 @@ def _compile(
     rule: Rule, scheduled: Sequence[tuple[Spec, Schedule]], target: targets.Target, single: bool, folder: Path
 ) -> None:
     # Imported late: a cache hit must not pay for loading TVM's compiler.
-    from ..compiler.front.kernel import describe
     from . import bundle
 
     kernels = [(describe(rule, spec), schedule) for spec, schedule in scheduled]

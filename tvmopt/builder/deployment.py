@@ -46,7 +46,7 @@ def build(
         return sorted(source.emit_source(wanted, targets[0], folder, logs).iterdir())
     kernels = [describe(rule, spec) for rule, spec in wanted]
     modules = [
-        (target, [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels])
+        (target, [(kernel, schedule_for(kernel.spec, target, logs, kernel.layout)) for kernel in kernels])
         for target in targets
     ]
     bundled = [(target, scheduled) for target, scheduled in modules if _gets_bundle(target, extras)]

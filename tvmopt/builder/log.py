@@ -32,13 +32,9 @@ class Log:
     trials: list[dict[str, Any]] = field(default_factory=list)  # knobs, and a cost or an error
 
     def write(self, path: Path) -> None:
-        """A line for each field and each trial."""
         content = {"kind": _KIND, "format": FORMAT, **vars(self), "spec": vars(self.spec)}
         content["workload"] = None  # older releases look for the field, and never read it
-        trials = ",\n".join(json.dumps(trial, separators=(",", ":")) for trial in self.trials)
-        lines = [f'"{name}": {json.dumps(value)},\n' for name, value in content.items() if name != "trials"]
-        with replacing(path) as temporary:
-            temporary.write_text(f'{{\n{"".join(lines)}"trials": [\n{trials}\n]}}\n')
+        write_lines(path, content)
 
     @classmethod
     def read(cls, path: Path) -> "Log":
@@ -54,6 +50,14 @@ class Log:
             _check_knobs(log.default)
             check_results(log.trials, log.winner)
             return log
+
+
+def write_lines(path: Path, content: dict[str, Any]) -> None:
+    """JSON with a line for each field and each trial."""
+    trials = ",\n".join(json.dumps(trial, separators=(",", ":")) for trial in content["trials"])
+    lines = [f'"{name}": {json.dumps(value)},\n' for name, value in content.items() if name != "trials"]
+    with replacing(path) as temporary:
+        temporary.write_text(f'{{\n{"".join(lines)}"trials": [\n{trials}\n]}}\n')
 
 
 @contextmanager
@@ -83,7 +87,7 @@ def _check_knobs(knobs: Any) -> None:
     expect(all(isinstance(value, int) for value in knobs.values()), "a knob is not an integer")
 
 
-def _is_positive(number: Any) -> bool:
+def is_positive(number: Any) -> bool:
     return type(number) in (int, float) and 1e-30 < number < 1e30
 
 
@@ -91,9 +95,9 @@ def check_results(trials: Any, winner: Any) -> None:
     expect(isinstance(trials, list), "trials is not a list")
     for trial in trials:
         _check_knobs(trial["knobs"])
-        expect(_is_positive(trial["cost"]) if "cost" in trial else "error" in trial, "a trial has no cost")
+        expect(is_positive(trial["cost"]) if "cost" in trial else "error" in trial, "a trial has no cost")
     if winner is not None:
         _check_knobs(winner["knobs"])
-        expect(type(winner["kept"]) is bool and _is_positive(winner["speedup"]), "the winner has no verdict")
+        expect(type(winner["kept"]) is bool and is_positive(winner["speedup"]), "the winner has no verdict")
         for figure in ("share", "over_unscheduled"):  # older logs lack them
-            expect(_is_positive(winner.get(figure, 1)), f"the winner's {figure} is not a positive number")
+            expect(is_positive(winner.get(figure, 1)), f"the winner's {figure} is not a positive number")

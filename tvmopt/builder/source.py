@@ -41,7 +41,7 @@ def emit_source(wanted: Sequence[tuple[Rule, Spec]], target: Target, folder: Pat
         )
     check_destination(folder)
     kernels = [describe(rule, spec) for rule, spec in wanted]
-    scheduled = [(kernel, schedule_for(kernel.spec, target, logs)) for kernel in kernels]
+    scheduled = [(kernel, schedule_for(kernel.spec, target, logs, kernel.layout)) for kernel in kernels]
     answers = known_answers(kernels)
     draft = bundle.draft([(target, scheduled)], answers, single=True)
     texts = module.sources([(kernel, schedule.knobs) for kernel, schedule in scheduled], target)

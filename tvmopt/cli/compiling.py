@@ -148,6 +148,9 @@ def show_tuning(results: list[dict[str, Any]]) -> None:
     ]
     output.table(["kernel", "target", *numeric, "schedule"], rows, numeric)
     for x in results:
+        if speeds := x.get("gflops"):
+            stages = ", ".join(f"{speed:.3g} {stage}" for stage, speed in speeds.items())
+            output.line(f"GFLOP/s of {x['kernel']} on one thread: {stages}.")
         if x["stopped"]:
             output.line(f"{x['kernel']} on {x['target']} stopped early because {x['stopped']}.")
     for folder in dict.fromkeys(Path(x["log"]).parent for x in results):

@@ -101,17 +101,17 @@ def _kernel(rule: Rule, spec: Spec, stage: str, target: "Target", logs: Path | N
     import tvm
 
     from ..builder.logs import schedule_for
-    from ..compiler.cpu import loops
-    from ..compiler.cpu.lowering import lower
+    from ..compiler.cpu.lowering import lower, parts
     from ..compiler.cuda import kernels
     from ..compiler.cuda.lowering import device_source
     from ..compiler.front.kernel import describe
 
-    kernel, knobs = describe(rule, spec), schedule_for(spec, target, logs).knobs
+    kernel = describe(rule, spec)
+    knobs = schedule_for(spec, target, logs, kernel.layout).knobs
     if stage == "asm":
         return lower(kernel, knobs, target, spec.name).inspect_source("asm")
     if stage == "cuda":
         return device_source([(kernel, knobs)], target.config)
     if target.backend == "cpu":
-        return tvm.IRModule(loops.functions(kernel, knobs, target)).script()
+        return tvm.IRModule(parts(kernel, knobs, target, spec.name)).script()
     return tvm.IRModule(kernels.functions(kernel, knobs)).script()

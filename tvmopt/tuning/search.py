@@ -28,7 +28,7 @@ WARM_UP = 8  # measured trials that the model needs; until then candidates are r
 _EXPLORED = 8  # one candidate in this many stays random, lest the model never learn of what it dislikes
 _POPULATION = 96
 _FIRST_CHANGES = 2  # from the default to a random candidate: most of a large space is far slower than that
-_FAILED = 1e10  # MetaSchedule's cost for a trial that failed
+FAILED = 1e10  # MetaSchedule's cost for a trial that failed
 # Costs differ by a few percent, which the default `gamma` would refuse to split on.
 _TREES = XGBConfig(max_depth=3, gamma=1e-5, eta=0.2, nthread=1)
 
@@ -136,7 +136,7 @@ class Search:
         context, database = self._context(self._chance(trials)), ms.database.MemoryDatabase()
         workload, known = database.commit_workload(self._module), [*trials, {"knobs": {}, "cost": 1}]
         schedules = [self._decide(Schedule(self._module), self._space.build(x["knobs"])) for x in known]
-        costs = [[float(trial.get("cost", _FAILED))] for trial in known]
+        costs = [[float(trial.get("cost", FAILED))] for trial in known]
         for schedule, cost in zip(schedules, costs, strict=True):
             database.commit_tuning_record(ms.database.TuningRecord(schedule.trace, workload, cost))
         model = ms.cost_model.XGBModel(

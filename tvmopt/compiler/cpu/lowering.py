@@ -11,13 +11,23 @@ from typing import Any, BinaryIO
 import tvm
 
 from ...runtime.process.locks import new_lock
-from ...schedules.cpu import Knobs
+from ...schedules.cpu import Knobs, ProductKnobs
 from ..front.kernel import Kernel
 from ..targets import Target
 from .loops import functions
 
 _llvm = new_lock()  # TVM's LLVM target scope is global
 _CLOSE_ON_EXEC = 1
+
+
+def parts(kernel: Kernel, knobs: Knobs, target: Target, symbol: str) -> dict[str, Any]:
+    """The PrimFuncs of a kernel's passes and of its matrix statements, by name."""
+    if not kernel.layout.workspace:
+        return functions(kernel, knobs, target)
+    from ..products import blocks  # loads MetaSchedule
+
+    trace = knobs.trace if isinstance(knobs, ProductKnobs) else None
+    return functions(kernel, knobs, target) | blocks.functions(kernel, trace, target, symbol)
 
 
 def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str) -> Any:
@@ -27,14 +37,9 @@ def lower(kernel: Kernel, knobs: Knobs, target: Target, symbol: str) -> Any:
     floating-point results and whose index narrowing would break arrays past 2^31 elements.
     """
     machine = tvm.target.Target(target.config)
-    parts = functions(kernel, knobs, target)
-    if kernel.layout.workspace:
-        from ..products import blocks  # loads MetaSchedule
-
-        parts |= blocks.functions(kernel, None, target, symbol)
     named = {
         f"{symbol}_{part}": function.with_attr({"global_symbol": f"{symbol}_{part}", "target": machine})
-        for part, function in parts.items()
+        for part, function in parts(kernel, knobs, target, symbol).items()
     }
     return generate(tvm.IRModule(named), machine)
 

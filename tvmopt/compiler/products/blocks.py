@@ -27,7 +27,7 @@ _TILES = {False: "tile", True: "tile_transposed"}
 def functions(kernel: Kernel, trace: str | None, target: Target, symbol: str) -> dict[str, Any]:
     """The PrimFuncs by name. They call each other as `<symbol>_<name>`."""
     statements, dtype, made = kernel.program.statements, kernel.spec.compute_dtype, {}
-    lanes, machine = max(1, target.lanes * 4 // ITEMSIZE[dtype]), tvm.target.Target(target.config)
+    lanes, machine = tile.lanes_of(target, dtype), tvm.target.Target(target.config)
     products = [each.source for each in statements if isinstance(each.source, Product)]
     for transposed in sorted({product.left_transposed for product in products}):
         made[_TILES[transposed]] = tile.in_place(tile.scheduled(dtype, transposed, trace, lanes).mod, machine)

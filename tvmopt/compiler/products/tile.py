@@ -6,9 +6,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, te, tirx
 
+from ...runtime.abi.formats import ITEMSIZE
 from ...runtime.abi.matrices import TILE
 from ...schedules import products
 from ..ir.emit import Code, Lowering
+from ..targets import Target
 
 # Of TVM's standard pipeline, what takes a scheduled function to flat vector code. Its simplifier finds
 # nothing to rewrite in a sum of products, and LowerIntrin makes each term one multiply-add.
@@ -26,6 +28,10 @@ _LOWERING = (
     tirx.transform.RemoveNoOp,
     tirx.transform.LowerIntrin,
 )
+
+
+def lanes_of(target: Target, dtype: str) -> int:
+    return max(1, target.lanes * 4 // ITEMSIZE[dtype])
 
 
 def definition(dtype: str, left_transposed: bool) -> Any:

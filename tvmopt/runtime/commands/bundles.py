@@ -107,7 +107,7 @@ def _show_contents(report: dict[str, Any]) -> None:
 
 
 def knobs(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+    return " ".join(f"{name}={value}" for name, value in values.items() if name != "trace")
 
 
 def _show_verdicts(report: dict[str, Any]) -> None:

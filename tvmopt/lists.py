@@ -1,4 +1,9 @@
-"""What the callers of a mixed list entry share. JAX and Relax hold a list's arrays themselves."""
+"""What the callers of a mixed list entry share. JAX and Relax hold a list's arrays themselves.
+
+    mixed(plan, HOLDERS..., weight, [grad], weight, [grad], ..., clocks, hyper, SCALARS...)
+
+Each weight has a kernel of its own choice. A holder is a tensor with one or more states, end to end.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +24,7 @@ from .runtime.step.engine import Gate, parse_gate
 from .runtime.step.settings import Settings, presence, switched_on
 
 _COMMON = [name for name in OPTIONS if name != "duplicates"]  # a list has no row gradients
+_ACTIONS = ("eval", "train", "step")  # the first two take no gradients
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Options:
     def settings(self, keys: Sequence[Hashable], own: Mapping[str, Any]) -> Settings:
         return Settings(self.rule.signature, keys, own, _COMMON)
 
-    def specs(self, weights: Sequence[Weight], settings: Settings) -> tuple[list[Spec], np.ndarray]:
+    def specs(self, weights: Sequence[Weight], settings: Settings) -> tuple[list[Spec], list[int]]:
         """The distinct kernels, and each weight's place among them."""
         signature, places = self.rule.signature, dict[Spec, int]()
         present, choices = presence(signature, settings.values({})), []
@@ -73,10 +79,11 @@ class Options:
                 signature.name, tuple(sorted(on)), weight.dtype, *formats, self._storage.state, weight.mode
             )
             choices.append(places.setdefault(spec, len(places)))
-        return list(places), np.array(choices, np.int32)
+        return list(places), choices
 
     def new_states(self, layout: Layout, weight: Weight, values: np.ndarray) -> dict[str, Filled]:
         """In the entry's order. `values` is the weight's row of hyperparameters."""
+        layout.check_shape(weight.shape, weight.label)
         signature, items = self.rule.signature, {}
         for state in layout.states:
             start = (
@@ -100,3 +107,10 @@ def new_clocks(layouts: Sequence[Layout]) -> np.ndarray:
     for clock, layout in zip(clocks, layouts, strict=True):
         clock[Clock.SCALARS :][: len(layout.scalars)] = [initial for _, initial in layout.scalars]
     return clocks
+
+
+def plan(action: str, choices: Sequence[int], holders: Sequence[Sequence[int]]) -> np.ndarray:
+    """For each weight, its kernel and the holders of its states."""
+    count = 1 + max((place for own in holders for place in own), default=-1)
+    each = (number for choice, own in zip(choices, holders, strict=True) for number in (choice, *own))
+    return np.array([_ACTIONS.index(action), count, *each], np.int32)

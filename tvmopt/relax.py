@@ -1,5 +1,6 @@
 """Turns a Relax loss function into a training step that updates its weights in place."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from .compiler import targets
 from .compiler.cpu.module import build_objects
 from .compiler.front.kernel import Kernel, describe
 from .compiler.targets.store import fingerprint
-from .lists import Filled, Options, Weight, new_clocks
+from .lists import Filled, Options, Weight, new_clocks, plan
 from .rules import Rule
 from .runtime.errors import InvalidTypeError, InvalidValueError, unknown
 from .runtime.files import parse_path, scratch_folder
@@ -49,6 +50,8 @@ def train_step(
 
     The second calls `loss` on the arguments, and steps those that `params` gives as variables or by name.
     `target` is the CPU that the module will be compiled for, and `options` are those of `tvmopt.create`.
+
+    A rule with other weights to evaluate also gets `train_step_eval(*params, state, hyper)` and `..._train`.
     """
     parsed, machine = Options(rule, options), _cpu(target)
     function = _loss_function(mod, loss, name)
@@ -67,19 +70,32 @@ def train_step(
     arrays = [*(filled for own in states for filled in own.values()), new_clocks(layouts)]
     types = _add_init(builder, f"{name}_init", arrays, values[0] if len(values) == 1 else values)
 
-    given = list(relax.utils.copy_with_new_vars(function).params)
-    state, numbers = relax.Var("state", types[0]), relax.Var("hyper", types[1])
-    # Impure, so that no pass drops the update, whose result nothing uses.
-    with builder.function(name, [*given, state, numbers], pure=False):
-        both = builder.emit(gradient(*given))
-        grads, held = builder.emit(both[1]), (builder.emit(state[index]) for index in range(len(arrays)))
-        tensors = [relax.const(choices)]
-        for index, (place, own) in enumerate(zip(places, states, strict=True)):
-            tensors += [given[place], builder.emit(grads[index]), *(next(held) for _ in own)]
-        arguments = [*tensors, next(held), numbers, *map(_scalar, parsed.scalars.values())]
-        builder.emit(relax.Call(relax.ExternFunc(entry), arguments, ty_args=[relax.AnyType()]))
-        builder.emit_func_output(builder.emit(both[0]))
+    numbered = itertools.count()
+    holders = [[next(numbered) for _ in own] for own in states]
+
+    for action in ("step", "eval", "train") if parsed.rule.signature.swaps else ("step",):
+        given = list(relax.utils.copy_with_new_vars(function).params)
+        tensors, stepping = [given[place] for place in places], action == "step"
+        state, numbers = relax.Var("state", types[0]), relax.Var("hyper", types[1])
+        own, first = (name, given) if stepping else (f"{name}_{action}", tensors)
+        # Impure, so that no pass drops the update, whose result nothing uses.
+        with builder.function(own, [*first, state, numbers], pure=False):
+            result = relax.Tuple([])
+            if stepping:
+                result, tensors = _forward_and_back(builder, gradient(*given), tensors)
+            *held, clocks = (builder.emit(state[index]) for index in range(len(arrays)))
+            arguments = [relax.const(plan(action, choices, holders)), *held, *tensors, clocks, numbers]
+            arguments += map(_scalar, parsed.scalars.values())
+            builder.emit(relax.Call(relax.ExternFunc(entry), arguments, ty_args=[relax.AnyType()]))
+            builder.emit_func_output(result)
     return _linked(builder.get(), kernels, machine, entry, None if logs is None else parse_path("logs", logs))
+
+
+def _forward_and_back(builder: Any, call: Any, weights: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The loss function's result, and each weight followed by its gradient."""
+    both = builder.emit(call)
+    result, grads = builder.emit(both[0]), builder.emit(both[1])
+    return result, [x for index, weight in enumerate(weights) for x in (weight, builder.emit(grads[index]))]
 
 
 def _cpu(target: Any) -> targets.Target:
@@ -98,7 +114,9 @@ def _loss_function(mod: Any, loss: str, name: str) -> Any:
         raise InvalidValueError(unknown("Relax function", loss, known))
     if not isinstance(name, str) or not name.isidentifier():
         raise InvalidValueError(f"name is {name!r}, expected an identifier")
-    for taken in {name + end for end in ("", "_init", "_loss", "_loss_adjoint")} & functions.keys():
+    for taken in {
+        name + end for end in ("", "_init", "_eval", "_train", "_loss", "_loss_adjoint")
+    } & functions.keys():
         raise InvalidValueError(f"the module has a function {taken} already; pass another name=")
     return functions[loss]
 

@@ -274,3 +274,22 @@ def test_a_built_bundle_loads_into_tvms_runtime(shipped):
     assert tvm.runtime.load_module(str(shipped / module["file"]["name"]))["adamw_f32"](*tensors, 0, 1)
     tvmopt.load(shipped).create("adamw", [weight]).step([grad])
     np.testing.assert_array_equal(tensors[0].numpy(), weight)
+
+
+@pytest.mark.slow
+def test_a_list_of_weights_swaps_for_evaluation(rng, tmp_path):
+    case, host = Case("schedule_free_adamw", {"lr": 0.1}), targets.host()
+    (tmp_path / "module.so").write_bytes(build_module([(case.kernel, cpu.default(host.lanes))], host, True))
+    library = tvm_ffi.load_module(str(tmp_path / "module.so"))
+    step, swap = (library[f"{case.kernel.spec.name}_{kind}"] for kind in ("list", "swap"))
+    weights, grads = problem(rng, case, SHAPES)
+    python = tvmopt.create(case.rule, expected := [weight.copy() for weight in weights], lr=0.1)
+    given = plain_arguments(case, weights, grads)
+    for _ in range(3):
+        step(*given, 0, 2, None, False), python.step(grads)
+    for training, change in ((False, python.eval), (True, python.train)):
+        before = contents(weights)
+        swap(*(x for x in given if not any(x is grad for grad in grads)), 0, 2, training), change()
+        assert contents(weights) == contents(expected) != before
+        with contextlib.nullcontext() if training else pytest.raises(ValueError, match="switch to training"):
+            step(*given, 0, 2, None, False)

@@ -16,7 +16,8 @@ from tests.jax.support import assert_close, bits, fused, in_python, problem, thr
 from tests.reference import CASES, Reference
 
 ADAMW = CASES["adamw"][1]
-MATRICES = [(3, 300), (5, 4)]
+MATRICES, ANY_RANK = [(3, 300), (5, 4)], [(), (7,), (0, 3), (2, 3, 4, 5)]
+ONLY_MATRICES = ("muon", "normuon")
 
 
 def adamw(**options):
@@ -33,8 +34,14 @@ def test_every_rule_matches_python_and_float64(rule, rng):
         reference.step(grad)
     for run in (fused, through_updates):
         assert_close(run(opt, params, steps)[0], [reference.weight], 1e-5)
-    params, steps = problem(rng, MATRICES)
-    assert bits(fused(opt, params, steps)[0]) == bits(in_python(rule, params, steps, **options))
+    params, steps = problem(rng, MATRICES + ANY_RANK * (rule not in ONLY_MATRICES))
+    found, state = fused(opt, params, steps)
+    python = tvmopt.create(rule, weights := [x.copy() for x in params], **options)
+    for grads in steps:
+        python.step(grads)
+    assert bits(found) == bits(weights)
+    for name, arrays in opt.unpack(found, state).items():
+        assert bits(arrays) == bits([own.get(name) for own in python.state_dict()["state"].values()]), name
 
 
 @pytest.mark.slow
@@ -58,7 +65,7 @@ def test_any_tree_with_mixed_dtypes_is_clipped_as_a_whole(rng):
     found, state = fused(adamw(**options), params, steps)
     assert jax.tree.structure(found) == jax.tree.structure(params)
     assert bits(found) == bits(in_python("adamw", params, steps, **ADAMW, **options))
-    assert state.count == 2 and state.arrays["weight_low"]["gain"] is None
+    assert state.count == 2 and adamw(**options).unpack(found, state)["weight_low"]["gain"] is None
 
 
 def test_donation_copies_no_weight_and_without_it_inputs_are_left(rng):
@@ -72,7 +79,7 @@ def test_donation_copies_no_weight_and_without_it_inputs_are_left(rng):
         text = jax.jit(opt.step, **donation).lower(params, grads, state).compile().as_text()
         return len(re.findall(r"= f32\S* copy\(", text))
 
-    assert (copies(), copies(donate_argnums=(0, 2))) == (6, 0)
+    assert (copies(), copies(donate_argnums=(0, 2))) == (4, 0)
     params = jax.tree.map(jnp.copy, params)  # NumPy has seen the others, which JAX then can't give away
     addresses = [x.unsafe_buffer_pointer() for x in params]
     found = jax.jit(opt.step, donate_argnums=(0, 2))(params, grads, opt.init(params))
@@ -131,7 +138,11 @@ def test_values_for_each_leaf(rng):
 @pytest.mark.slow
 def test_a_schedule_may_select_a_kernel_or_start_a_state(rng):
     params, steps = problem(rng)
-    for rule, options in [("sgd", {"momentum": 0.5, "nesterov": True}), ("rprop", {"lr": 0.25})]:
+    for rule, options in [
+        ("sgd", {"momentum": 0.5, "nesterov": True}),
+        ("rprop", {"lr": 0.25}),
+        ("transformers.adafactor", {"lr": 0.25, "relative_step": False}),
+    ]:
         name, value = next(iter(options.items()))
         opt = tvmopt.jax.optimizer(rule, **options | {name: optax.linear_schedule(value, value, 5)})
         assert bits(jax.jit(opt.init)(params)) == bits(opt.init(params))
@@ -157,6 +168,59 @@ def test_the_state_is_plain_and_resumes(rng, tmp_path):
     tree = jax.tree.structure(jax.eval_shape(opt.init, params))
     restored = tree.unflatten(np.load(tmp_path / "state.npz").values())
     assert bits(adamw().step(params_then, steps[2], restored)) == bits(fused(opt, params, steps))
+
+
+@pytest.mark.slow
+def test_sums_over_all_leaves_span_their_kernels(rng):
+    params, steps = problem(rng, MATRICES, steps=6)
+    for tree in (params, *steps):
+        tree[1] = tree[1].astype(bfloat16)
+    steps = [steps[0]] * 6  # so that the step size grows
+    expected = in_python("prodigy", params, steps, d0=1e-3)
+    assert bits(fused(tvmopt.jax.optimizer("prodigy", d0=1e-3), params, steps)[0]) == bits(expected)
+    assert bits(expected[0]) != bits(in_python("prodigy", params[:1], [x[:1] for x in steps], d0=1e-3))
+    differing = tvmopt.jax.optimizer("prodigy", d0=tvmopt.PerParameter([lambda _: 0.1, lambda _: 0.2]))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="same d0"):
+        jax.block_until_ready(fused(differing, params, steps))
+
+
+@pytest.mark.slow
+def test_weights_swap_for_evaluation(rng):
+    params, steps = problem(rng, MATRICES)
+    for tree in (params, *steps):
+        tree[1] = tree[1].astype(bfloat16)
+    opt = tvmopt.jax.optimizer("schedule_free_adamw", lr=0.1)
+    python = tvmopt.create("schedule_free_adamw", weights := [x.copy() for x in params], lr=0.1)
+    for grads in steps:
+        python.step(grads)
+    trained, state = fused(opt, params, steps)
+    params, state = jax.jit(opt.eval)(*opt.eval(trained, state))
+    python.eval()
+    assert bits(params) == bits(weights) != bits(trained) and state.count == 3
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="switch to training"):
+        jax.block_until_ready(opt.step(params, steps[0], state))
+    params, state = opt.train(params, state)
+    python.train(), python.step(steps[0])
+    assert bits(opt.step(params, steps[0], state)[0]) == bits(weights)
+    assert adamw().eval(params, state)[0] is params
+
+
+@pytest.mark.slow
+def test_states_that_differ_between_leaves_share_arrays(rng):
+    params, steps = problem(rng, [(3,), (20,), (5,)])
+    for tree in (params, *steps):
+        tree[2] = tree[2].astype(np.float64)
+    options = {"initial_accumulator_value": tvmopt.PerParameter([0.5, 0.0, 0.25])}
+    with jax.enable_x64(True):
+        found, state = fused(tvmopt.jax.optimizer("adagrad", **options), params, steps)
+    assert bits(found) == bits(in_python("adagrad", params, steps, **options))
+    assert state.arrays.keys() == {"sum_float32", "sum_float64"}
+
+
+@pytest.mark.slow
+def test_muon_names_a_leaf_that_is_no_matrix():
+    with refused(ValueError, "params['w'] has shape (3,)"):
+        tvmopt.jax.optimizer("muon").init(ONES)
 
 
 def test_a_scheduled_value_is_checked_when_it_comes(rng):
@@ -208,7 +272,7 @@ ONES = {"w": np.ones(3, np.float32)}
         (lambda opt, state: opt.step(ONES, state, ONES), ValueError, "structure"),
         (lambda opt, state: opt.step(ONES, ONES, (state,)), TypeError, "state is a tuple"),
         (lambda opt, state: opt.step(ONES, ONES, state._replace(arrays={})), ValueError, "exp_avg"),
-        (lambda opt, state: opt.step(ONES, ONES, opt.init({"w": np.ones(2)})), ValueError, "exp_avg of"),
+        (lambda opt, state: opt.step(ONES, ONES, opt.init({"w": np.ones(20)})), ValueError, "exp_avg is"),
     ],
 )
 def test_bad_input(act, error, words):

@@ -155,6 +155,21 @@ def test_bfloat16_state(rng):
     )
 
 
+@pytest.mark.slow
+def test_weights_swap_for_evaluation(rng):
+    weights, steps = problem(rng)
+    machine = machine_of(tvmopt.relax.train_step(bowl(), "loss", list(SHAPES), "schedule_free_adamw", lr=0.1))
+    tensors, held = list(map(tvm.runtime.tensor, weights)), machine["train_step_init"]()
+    python = tvmopt.create("schedule_free_adamw", weights, lr=0.1)
+    for grads in steps:
+        machine["train_step"](*map(tvm.runtime.tensor, grads), *tensors, *held)
+        python.step(grads)
+        for action in ("eval", "train"):
+            machine[f"train_step_{action}"](*tensors, *held)
+            getattr(python, action)()
+            assert_same_bits([tensor.numpy() for tensor in tensors], weights)
+
+
 def test_it_cross_compiles(tmp_path):
     target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"}
     mod = tvmopt.relax.train_step(bowl(), "loss", "a", "sgd", target=target)

@@ -1,5 +1,6 @@
 """tvmopt's rules as optax transformations, with a fused step."""
 
-from .transformation import Optimizer, State, optimizer
+from .state import State
+from .transformation import Optimizer, optimizer
 
 __all__ = ["Optimizer", "State", "optimizer"]

@@ -40,7 +40,7 @@ def _varies(value: Any) -> bool:
 def _stand_in(name: str, hyper: Hyper, part: int, needed: bool) -> Any:
     """A valid value, which selects the kernel that takes any nonzero one."""
     default = hyper.default[part] if isinstance(hyper.default, tuple) else hyper.default
-    if default or not (hyper.switch or needed):
+    if default or (default is not None and not hyper.switch and not needed):
         return default
     for value in (True, 0.5, 1.0, hyper.high, hyper.low):
         with contextlib.suppress(InvalidTypeError, InvalidValueError):
@@ -56,7 +56,10 @@ class Hyperparameters:
         self._signature = signature = options.rule.signature
         self._varying: dict[tuple[str, int, int], tuple[Any, list[int]]] = {}  # its source and rows
         needed = {
-            x for name, switch in signature.switches.items() if options.own.get(name) for x in switch.needs
+            x
+            for name, switch in signature.switches.items()
+            if options.own.get(name, switch.default)
+            for x in switch.needs
         }
         fixed = dict(options.own)
         for name, value in options.own.items():

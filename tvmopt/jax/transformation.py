@@ -1,34 +1,36 @@
 """The optimizer that JAX users hold."""
 
+import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..lists import Filled, Options, Weight, new_clocks
+from ..lists import Options, Weight, new_clocks, plan
 from ..rules import Rule
 from ..runtime.abi.job import Clock
 from ..runtime.errors import InvalidTypeError, InvalidValueError
 from . import call
 from .hyper import Hyperparameters, pairs
-
-
-class State(NamedTuple):
-    count: jax.Array  # int32: the steps taken, which schedules are given
-    clocks: jax.Array  # for each leaf, its step count and the rule's scalars: float64 bits in pairs of uint32
-    arrays: dict[
-        str, Any
-    ]  # for each of the rule's states, a tree like the parameters, with None for no array
+from .state import Packing, State
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An optax transformation, with `step(params, grads, state)`, which returns new parameters and state."""
+    """An optax transformation, with four more functions.
+
+    step(params, grads, state): the fused form, which returns new parameters and state.
+    eval(params, state), train(params, state): likewise, for a rule with other weights to evaluate.
+    unpack(params, state): each of the rule's states by name, as a tree like the parameters.
+    """
 
     step: Callable[[Any, Any, State], tuple[Any, State]]
+    eval: Callable[[Any, State], tuple[Any, State]]
+    train: Callable[[Any, State], tuple[Any, State]]
+    unpack: Callable[[Any, State], dict[str, Any]]
 
 
 def optimizer(rule: str | os.PathLike[str] | Rule, **options: Any) -> Optimizer:
@@ -45,10 +47,16 @@ def optimizer(rule: str | os.PathLike[str] | Rule, **options: Any) -> Optimizer:
         return _Leaves(parsed, grads if params is None else params, grads, "out").updates(state)
 
     def step(params: Any, grads: Any, state: State) -> tuple[Any, State]:
-        return _Leaves(parsed, params, grads).step(state)
+        return _Leaves(parsed, params, grads).apply("step", state)
+
+    def swap(action: str, params: Any, state: State) -> tuple[Any, State]:
+        return (
+            _Leaves(parsed, params).apply(action, state) if parsed.rule.signature.swaps else (params, state)
+        )
 
     made = Optimizer(init, update)
-    made.step = step
+    made.step, made.eval, made.train = step, functools.partial(swap, "eval"), functools.partial(swap, "train")
+    made.unpack = lambda params, state: _Leaves(parsed, params).unpacked(state)
     return made
 
 
@@ -72,6 +80,13 @@ def _gradient(leaf: Any, weight: Any, label: str) -> Any:
     return grad.astype(weight.dtype)
 
 
+def _in_order(tree: Any, grads: Any) -> list[Any]:
+    try:
+        return tree.flatten_up_to(grads)
+    except ValueError as error:
+        raise InvalidValueError(f"grads does not have the structure of params: {error}") from None
+
+
 def _is_narrow(weight: Any) -> bool:
     return weight.dtype.itemsize == 2
 
@@ -88,7 +103,7 @@ class _Leaves:
         self._weights = [_array(leaf, f"params{path}") for path, (_, leaf) in zip(paths, flat, strict=True)]
         self._grads = self._weights
         if grads is not ...:
-            given = zip(self._like_params(grads, "grads"), self._weights, paths, strict=True)
+            given = zip(_in_order(self._tree, grads), self._weights, paths, strict=True)
             self._grads = [_gradient(leaf, weight, f"grads{path}") for leaf, weight, path in given]
         self._described = [
             Weight(
@@ -103,92 +118,57 @@ class _Leaves:
             self._target, layouts = call.load(options.rule, specs)
             self._layouts = [layouts[choice] for choice in self._choices]
 
-    def _like_params(self, tree: Any, what: str) -> list[Any]:
-        try:
-            return self._tree.flatten_up_to(tree)
-        except ValueError as error:
-            raise InvalidValueError(f"{what} does not have the structure of params: {error}") from None
-
-    def _new_states(self, starts: set[str]) -> list[dict[str, Filled]]:
+    def _packing(self, starts: set[str]) -> Packing:
+        """Its first values are right for the states that start from these hyperparameters."""
         values = self._hyper.first_values(starts) if self._layouts else np.empty(0)
-        return [
+        leaves = [
             self._options.new_states(layout, weight, values[index % len(values)])
             for index, (layout, weight) in enumerate(zip(self._layouts, self._described, strict=True))
         ]
-
-    def _trees(self, held: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        names = dict.fromkeys(name for own in held for name in own)
-        return {name: self._tree.unflatten([own.get(name) for own in held]) for name in names}
+        return Packing(leaves, pairs(new_clocks(self._layouts)))
 
     def new_state(self) -> State:
         starts = {x.initial for layout in self._layouts for x in layout.states if isinstance(x.initial, str)}
-        held = [
-            {name: jnp.full(x.shape, x.item) for name, x in own.items()} for own in self._new_states(starts)
-        ]
-        return State(
-            jnp.zeros((), np.int32), jnp.asarray(pairs(new_clocks(self._layouts))), self._trees(held)
-        )
+        return self._packing(starts).new()
 
-    def _held(self, state: State) -> list[dict[str, Any]]:
-        """Each leaf's state arrays, in the entry's order."""
-        if not isinstance(state, State):
-            raise InvalidTypeError(f"state is a {type(state).__name__}, expected the State that init returns")
-        expected = self._new_states(set())
-        names = {name for own in expected for name in own}
-        if names != state.arrays.keys():
-            raise InvalidValueError(
-                f"state holds {sorted(state.arrays)}, expected {sorted(names)} for these params"
-            )
-        _expect(state.clocks, pairs(new_clocks(self._layouts)).shape, np.dtype(np.uint32), "state.clocks")
-        leaves = {name: self._like_params(state.arrays[name], f"the state {name}") for name in names}
-        for index, (own, weight) in enumerate(zip(expected, self._described, strict=True)):
-            for name, filled in own.items():
-                _expect(leaves[name][index], filled.shape, filled.item.dtype, f"{name} of {weight.label}")
-        return [{name: leaves[name][index] for name in own} for index, own in enumerate(expected)]
+    def unpacked(self, state: State) -> dict[str, Any]:
+        (packing := self._packing(set())).check(state)
+        leaves = packing.unpacked(state)
+        names = dict.fromkeys(name for own in leaves for name in own)
+        return {name: self._tree.unflatten([own.get(name) for own in leaves]) for name in names}
 
-    def _run(self, state: State) -> tuple[list[Any], Any, State]:
-        """Each leaf's new weight or amounts, whether the step went ahead, and the new state."""
-        held = self._held(state)
-        if not held:
-            return [], True, state._replace(count=optax.safe_increment(state.count))
-        operands, written = [self._choices], []
-        for described, weight, grad, own in zip(
-            self._described, self._weights, self._grads, held, strict=True
-        ):
-            first = len(operands)
-            written += [first + (described.mode == "out"), *range(first + 2, first + 2 + len(own))]
-            operands += [weight, grad, *own.values()]
-        scalars = self._options.scalars
-        results = iter(
-            call.run(
-                call.Call(self._target, (*written, len(operands)), tuple(scalars.values())),
-                [*operands, state.clocks, self._hyper.table(state.count)],
-            )
+    def _run(self, action: str, state: State) -> tuple[list[Any], Any, State]:
+        """Each leaf's new weight or amounts, whether a step went ahead, and the new state."""
+        (packing := self._packing(set())).check(state)
+        stepping, scalars, keys = action == "step", self._options.scalars, packing.keys
+        count = optax.safe_increment(state.count) if stepping else state.count
+        if not self._weights:
+            return [], True, state._replace(count=count)
+        operands = [plan(action, self._choices, packing.holders), *(state.arrays[key] for key in keys)]
+        written = list(range(1, len(operands)))
+        for described, weight, grad in zip(self._described, self._weights, self._grads, strict=True):
+            written.append(len(operands) + (described.mode == "out"))
+            operands += [weight, grad] if stepping else [weight]
+        *results, clocks = call.run(
+            call.Call(self._target, (*written, len(operands)), tuple(scalars.values())),
+            [*operands, state.clocks, self._hyper.table(state.count)],
         )
-        new = [(next(results), {name: next(results) for name in own}) for own in held]
-        clocks, count, stepped = next(results), optax.safe_increment(state.count), True
+        stepped = True
         if scalars["skip_nonfinite"] or any(x.skips for x in self._options.rule.signature.hypers.values()):
             stepped = (clocks[0, Clock.STEP] != state.clocks[0, Clock.STEP]).any()
             count = jnp.where(stepped, count, state.count)
-        return [x for x, _ in new], stepped, State(count, clocks, self._trees([own for _, own in new]))
+        return results[len(keys) :], stepped, State(count, clocks, dict(zip(keys, results, strict=False)))
 
-    def step(self, state: State) -> tuple[Any, State]:
-        weights, _, state = self._run(state)
+    def apply(self, action: str, state: State) -> tuple[Any, State]:
+        weights, _, state = self._run(action, state)
         return self._tree.unflatten(weights), state
 
     def updates(self, state: State) -> tuple[Any, State]:
-        results, stepped, state = self._run(state)
+        results, stepped, state = self._run("step", state)
         updates = [
             new.astype(np.float32) - old.astype(np.float32) if _is_narrow(old) else -new
             for new, old in zip(results, self._weights, strict=True)
         ]
-        # A skipped step leaves the gradients where the amounts would be.
-        return self._tree.unflatten(
-            updates if stepped is True else [jnp.where(stepped, x, 0) for x in updates]
-        ), state
-
-
-def _expect(array: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> None:
-    if (getattr(array, "shape", None), getattr(array, "dtype", None)) != (shape, dtype):
-        found = f"{array.dtype} {array.shape}" if hasattr(array, "dtype") else f"a {type(array).__name__}"
-        raise InvalidValueError(f"{label} is {found}, expected {dtype} {shape}")
+        if stepped is not True:  # a skipped step leaves the gradients where the amounts would be
+            updates = [jnp.where(stepped, update, 0) for update in updates]
+        return self._tree.unflatten(updates), state

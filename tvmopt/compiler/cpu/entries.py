@@ -73,7 +73,7 @@ def record(kernel: Kernel, symbol: str, **fields: str) -> str:
     spec, hypers = kernel.spec, kernel.rule.signature.hypers
     slots = [f"{{{json.dumps(slot.name)}, {_dtype(slot.dtype)}}}" for slot in kernel.layout.slots]
     numbers = [
-        f"{{{json.dumps(_refusal(kernel, name, label))}, {hypers[name].skips:d}}}"
+        f"{{{json.dumps(_refusal(kernel, name, label))}, {json.dumps(label) if hypers[name].shared else 0}}}"
         for name, label, _ in forms.columns(kernel)
     ]
     own = {
@@ -92,12 +92,12 @@ def record(kernel: Kernel, symbol: str, **fields: str) -> str:
 
 
 def exports(kernel: Kernel, symbol: str) -> str:
-    """`<name>` for one tensor and, unless it takes rows, `<name>_list` for many."""
-    name = kernel.spec.name
-    listed = f"TVMOPT_PUBLIC({name}_list, tvmopt_call_list, &{symbol}_entry)\n"
-    return f"TVMOPT_PUBLIC({name}, tvmopt_call_single, &{symbol}_entry)\n" + listed * (
-        kernel.spec.mode != "rows"
-    )
+    """`<name>` for one tensor, and `<name>_list` and `<name>_swap` for many where those have a meaning."""
+    name, mode = kernel.spec.name, kernel.spec.mode
+    kinds = {"single": name}
+    kinds |= {"list": f"{name}_list"} if mode != "rows" else {}
+    kinds |= {"swap": f"{name}_swap"} if mode == "dense" and kernel.rule.signature.swaps else {}
+    return "".join(f"TVMOPT_PUBLIC({x}, tvmopt_call_{kind}, &{symbol}_entry)\n" for kind, x in kinds.items())
 
 
 def mixed(name: str, symbols: Sequence[str]) -> str:

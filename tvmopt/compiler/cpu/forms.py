@@ -14,7 +14,7 @@ from ...runtime.abi.job import FLAT_WIDTH, SEGMENT, Clock, Column, GateWord, par
 from ...runtime.abi.options import MOST_THREADS
 from ...runtime.abi.passes import Phase
 from ...runtime.abi.signature import Hyper
-from ...runtime.abi.spec import Slot
+from ...runtime.abi.spec import PACKING, Slot
 from ...runtime.devices.machine import FEATURES
 from ...schedules.cpu import Knobs
 from ..front.kernel import Kernel
@@ -41,6 +41,7 @@ def glue_flags(target: Target) -> list[str]:
         "SEGMENT": SEGMENT,
         "FLAT_WIDTH": FLAT_WIDTH,
         "BLOCK": BLOCK,
+        "PACKING": PACKING,
         **{name: getattr(matrices, name) for name in ("TILE", "SMALL", "ALIGNMENT")},
         "MOST_THREADS": MOST_THREADS,
         "CHECKS_CPU": int(any(needs)),

@@ -18,6 +18,7 @@ from .signature import tupled
 WEIGHTS = ("split", "master", "stochastic", "nearest")
 DUPLICATES = ("sum", "sequential")
 MIXED_LIST = "mixed_list"  # a module's entry for weights that each choose one of its kernels
+PACKING = 16  # where states share an array there, each takes a multiple of this many items
 
 LOW, MASTER = "weight_low", "weight_master"
 MODE = "train_mode"  # the scalar of a rule that swaps its weights: 1 to train, 0 to evaluate

@@ -18,9 +18,19 @@ typedef struct {
   int ndim; /* without the axis that pairs of uint32 add */
 } tensor;
 
+/* A tensor of a mixed list that holds several states end to end. */
+typedef struct {
+  const TVMFFIAny *arg;
+  tensor whole; /* read at its first use, which tells its dtype */
+  int64_t used;
+} holder;
+
 typedef struct {
   tvmopt_session session;
   const TVMFFIAny *next;
+  const int32_t *plan, *plan_end; /* what is left of a mixed list's */
+  holder *holders;
+  int holder_count;
 } reader;
 
 #define FAIL(kind, ...) tvmopt_fail(&in->session, kind, __VA_ARGS__)
@@ -171,20 +181,66 @@ static int read_out(reader *in, const tvmopt_entry *entry, const tensor *weight,
   return 0;
 }
 
+static int read_plan(reader *in, int low, int high, int *value) {
+  if (in->plan == in->plan_end || *in->plan < low || *in->plan >= high)
+    return FAIL("ValueError", "the plan does not fit the kernels or the arguments");
+  *value = *in->plan++;
+  return 0;
+}
+
+static int64_t padded(int64_t items) { return (items + TVMOPT_PACKING - 1) / TVMOPT_PACKING * TVMOPT_PACKING; }
+
+/* The next `items` of the holder that the plan names. */
+static int read_held(reader *in, const tvmopt_argument *slot, int64_t items, void **data) {
+  int place, itemsize = slot->dtype.bits / 8;
+  TVMOPT_TRY(read_plan(in, 0, in->holder_count, &place));
+  holder *own = &in->holders[place];
+  if (!own->whole.given) {
+    const TVMFFIAny *next = in->next;
+    in->next = own->arg;
+    TVMOPT_TRY(read_tensor(in, slot->name, slot->dtype, WRITTEN, &own->whole));
+    in->next = next;
+  }
+  TVMOPT_TRY(read_dtype(in, &own->whole, slot->dtype));
+  if (own->used + items > own->whole.items) return expect_items(in, &own->whole, own->used + items);
+  *data = own->whole.data + own->used * itemsize;
+  own->used += padded(items);
+  return 0;
+}
+
+static int read_states(reader *in, const tvmopt_entry *entry, const tensor *weight, tvmopt_call *call) {
+  const tvmopt_form *form = entry->form;
+  void **slots = tvmopt_scratch(&in->session, form->slot_count * sizeof *slots);
+  TVMOPT_TRY(!(call->slots = slots));
+  for (int i = 0; i < form->slot_count; i++) {
+    int64_t items = tvmopt_items(&form->slots[i], call->shape);
+    tensor state;
+    if (in->plan) {
+      TVMOPT_TRY(read_held(in, &entry->slots[i], items, &slots[i]));
+      continue;
+    }
+    TVMOPT_TRY(read_tensor(in, entry->slots[i].name, entry->slots[i].dtype, WRITTEN, &state));
+    if (form->slots[i].per == TVMOPT_PER_ELEMENT) TVMOPT_TRY(expect_like(in, &state, weight, 0));
+    TVMOPT_TRY(expect_items(in, &state, items));
+    slots[i] = state.data;
+  }
+  return 0;
+}
+
 /* A weight, its gradient and its states. In a list there is no `out`: the amounts replace the gradient. */
 static int read_task(reader *in, const tvmopt_entry *entry, int listed) {
   const tvmopt_form *form = entry->form;
   tvmopt_task *task = &in->session.tasks[in->session.task_count++];
   tvmopt_call *call = &task->call;
   int out = form->mode == TVMOPT_MODE_OUT, rows = form->mode == TVMOPT_MODE_ROWS;
-  tensor weight, grad, state;
-  void **slots = tvmopt_scratch(&in->session, form->slot_count * sizeof *slots);
-  TVMOPT_TRY(!slots || read_tensor(in, "weight", entry->weight_dtype, out ? READ : WRITTEN, &weight));
-  TVMOPT_TRY(read_tensor(in, "grad", entry->grad_dtype, out && listed ? WRITTEN : READ, &grad));
+  tensor weight, grad;
+  TVMOPT_TRY(read_tensor(in, "weight", entry->weight_dtype, out ? READ : WRITTEN, &weight));
+  if (in->session.swaps) grad = weight; /* which is only ever prefetched */
+  else TVMOPT_TRY(read_tensor(in, "grad", entry->grad_dtype, out && listed ? WRITTEN : READ, &grad));
   if (form->kernel->products && weight.ndim != 2)
     return FAIL("ValueError", "the rule multiplies matrices, but weight has %d dimensions", weight.ndim);
   int lead = form->matrices && weight.ndim > 2 ? weight.ndim - 1 : (form->by_row || rows) && weight.ndim;
-  *task = (tvmopt_task){entry, {.weight = weight.data, .grad = grad.data, .extra = grad.data, .slots = slots}};
+  *task = (tvmopt_task){entry, {.weight = weight.data, .grad = grad.data, .extra = grad.data}};
   call->shape = (tvmopt_shape){lead ? weight.given->shape[0] : 1, product(&weight, lead), form->by_row};
   for (int axis = 1; axis < lead; axis++) {
     call->shape.by_row = call->shape.rows;
@@ -193,13 +249,7 @@ static int read_task(reader *in, const tvmopt_entry *entry, int listed) {
   TVMOPT_TRY(rows ? read_rows(in, &weight, &grad, call) : expect_like(in, &grad, &weight, 0));
   if (out && !listed) TVMOPT_TRY(read_out(in, entry, &weight, call));
   if (!tvmopt_shape_fits(form, call->shape, call->count)) return FAIL("ValueError", "the shape is too large");
-  for (int i = 0; i < form->slot_count; i++) {
-    TVMOPT_TRY(read_tensor(in, entry->slots[i].name, entry->slots[i].dtype, WRITTEN, &state));
-    if (form->slots[i].per == TVMOPT_PER_ELEMENT) TVMOPT_TRY(expect_like(in, &state, &weight, 0));
-    TVMOPT_TRY(expect_items(in, &state, tvmopt_items(&form->slots[i], call->shape)));
-    slots[i] = state.data;
-  }
-  return 0;
+  return read_states(in, entry, &weight, call);
 }
 
 static int clock_size(const tvmopt_entry *entry) { return TVMOPT_SCALARS + entry->form->scalar_count; }
@@ -212,7 +262,7 @@ static int single_count(const tvmopt_entry *entry) {
 static int begin(reader *in, const char *name, const TVMFFIAny *args, int count) {
   *in = (reader){{.name = name, .place = -1, .device_id = -1, .max_norm = INFINITY}, args};
   in->session.spans = tvmopt_scratch(&in->session, count * (uint64_t)sizeof(tvmopt_span));
-  in->session.tasks = tvmopt_scratch(&in->session, count / 2 * (uint64_t)sizeof(tvmopt_task));
+  in->session.tasks = tvmopt_scratch(&in->session, count * (uint64_t)sizeof(tvmopt_task));
   return !in->session.spans || !in->session.tasks;
 }
 
@@ -273,7 +323,7 @@ static int read_tail(reader *in, const tvmopt_entry *first) {
   TVMOPT_TRY(read_tensor(in, "clocks", FLOAT64, WRITTEN, &clocks) || expect_items(in, &clocks, count * words));
   TVMOPT_TRY(read_tensor(in, "hyper", FLOAT64, FETCHED, &hyper));
   TVMOPT_TRY(expect_items(in, &hyper, hyper.ndim > 1 ? count * width : width) || fetch(in, &hyper));
-  TVMOPT_TRY(read_integer(in, "seed", &seed) || read_threads(in) || read_gate(in));
+  TVMOPT_TRY(read_integer(in, "seed", &seed) || read_threads(in));
   for (int64_t i = 0; i < count; i++) {
     tvmopt_call *call = &in->session.tasks[i].call;
     call->clock = (double *)clocks.data + i * words;
@@ -283,31 +333,46 @@ static int read_tail(reader *in, const tvmopt_entry *first) {
   return 0;
 }
 
-static int read_list(reader *in, const tvmopt_entry *entry, int count) {
-  int each = 2 + entry->form->slot_count;
-  if (count < LIST_TAIL || (count - LIST_TAIL) % each)
-    return FAIL("TypeError", "got %d arguments, expected %d for each weight and %d more", count, each, LIST_TAIL);
-  for (in->session.place = 0; in->session.place < (count - LIST_TAIL) / each; in->session.place++)
+static int read_list(reader *in, const tvmopt_entry *entry, int count, int swaps) {
+  int each = 2 - swaps + entry->form->slot_count, tail = LIST_TAIL - swaps;
+  int64_t training;
+  if (count < tail || (count - tail) % each)
+    return FAIL("TypeError", "got %d arguments, expected %d for each weight and %d more", count, each, tail);
+  in->session.swaps = swaps;
+  for (in->session.place = 0; in->session.place < (count - tail) / each; in->session.place++)
     TVMOPT_TRY(read_task(in, entry, 1));
-  return read_tail(in, entry);
+  TVMOPT_TRY(read_tail(in, entry));
+  if (!swaps) return read_gate(in);
+  TVMOPT_TRY(read_integer(in, "training", &training));
+  in->session.training = training != 0;
+  return 0;
 }
 
+/* See tvmopt/lists.py. */
 static int read_mixed(reader *in, const tvmopt_entry *const *entries, int entry_count, int count) {
-  tensor choices;
-  if (!count) return FAIL("TypeError", "got no arguments");
-  TVMOPT_TRY(read_tensor(in, "choices", INT32, FETCHED, &choices) || fetch(in, &choices));
-  const int32_t *chosen = (const int32_t *)choices.data;
-  int64_t expected = 1 + LIST_TAIL;
-  for (int64_t i = 0; i < choices.items; i++) {
-    if (chosen[i] < 0 || chosen[i] >= entry_count || entries[chosen[i]]->form->mode == TVMOPT_MODE_ROWS)
-      return FAIL("ValueError", "there is no dense kernel %d", chosen[i]);
-    expected += 2 + entries[chosen[i]]->form->slot_count;
+  enum { EVAL, TRAIN, STEP, ACTIONS };
+  const TVMFFIAny *end = in->next + count;
+  tvmopt_session *session = &in->session;
+  tensor plan;
+  int action, choice = 0;
+  if (count <= LIST_TAIL) return FAIL("TypeError", "got %d arguments, expected more than %d", count, LIST_TAIL);
+  TVMOPT_TRY(read_tensor(in, "plan", INT32, FETCHED, &plan) || fetch(in, &plan));
+  in->plan = (const int32_t *)plan.data, in->plan_end = in->plan + plan.items;
+  TVMOPT_TRY(read_plan(in, 0, ACTIONS, &action) || read_plan(in, 0, count - LIST_TAIL, &in->holder_count));
+  TVMOPT_TRY(!(in->holders = tvmopt_scratch(session, in->holder_count * (uint64_t)sizeof(holder))));
+  for (int i = 0; i < in->holder_count; i++) in->holders[i] = (holder){in->next++};
+  session->swaps = action != STEP, session->training = action == TRAIN;
+  session->alone = 1; /* its callers, JAX and Relax, have pools of their own */
+  for (session->place = 0; end - in->next >= LIST_TAIL + 2 - session->swaps; session->place++) {
+    TVMOPT_TRY(read_plan(in, 0, entry_count, &choice));
+    const tvmopt_form *form = entries[choice]->form;
+    if (form->mode == TVMOPT_MODE_ROWS || (session->swaps && (form->mode != TVMOPT_MODE_DENSE || !form->mode_word)))
+      return FAIL("ValueError", "%s can't do what the plan asks", entries[choice]->name);
+    TVMOPT_TRY(read_task(in, entries[choice], 1));
   }
-  if (count != expected) return FAIL("TypeError", "got %d arguments, expected %lld", count, (long long)expected);
-  for (in->session.place = 0; in->session.place < choices.items; in->session.place++)
-    TVMOPT_TRY(read_task(in, entries[chosen[in->session.place]], 1));
-  in->session.alone = 1; /* its callers, JAX and Relax, have pools of their own */
-  return read_tail(in, entries[choices.items ? chosen[0] : 0]);
+  if (in->plan != in->plan_end || end - in->next != LIST_TAIL)
+    return FAIL("TypeError", "the plan does not fit the %d arguments", count);
+  return read_tail(in, entries[choice]) || read_gate(in);
 }
 
 int tvmopt_call_single(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result) {
@@ -317,7 +382,12 @@ int tvmopt_call_single(const tvmopt_entry *entry, const TVMFFIAny *args, int cou
 
 int tvmopt_call_list(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result) {
   reader in;
-  return finish(&in, begin(&in, entry->name, args, count) || read_list(&in, entry, count), result);
+  return finish(&in, begin(&in, entry->name, args, count) || read_list(&in, entry, count, 0), result);
+}
+
+int tvmopt_call_swap(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result) {
+  reader in;
+  return finish(&in, begin(&in, entry->name, args, count) || read_list(&in, entry, count, 1), result);
 }
 
 int tvmopt_call_mixed(const tvmopt_entry *const *entries, int entry_count, const TVMFFIAny *args, int count,

@@ -64,13 +64,17 @@ static int check_numbers(tvmopt_session *session, const tvmopt_task *task) {
   double step = tvmopt_device_type == kDLCPU ? task->call.clock[TVMOPT_STEPS_TAKEN] : 0;
   if (!(step >= 0 && step < 0x1p53) || step != (double)(int64_t)step)
     return tvmopt_fail(session, "ValueError", "%s", tvmopt_message(TVMOPT_BAD_STEP));
-  if (tvmopt_device_type == kDLCPU && form->mode_word && !task->call.clock[form->mode_word])
+  if (tvmopt_device_type == kDLCPU && !session->swaps && form->mode_word && !task->call.clock[form->mode_word])
     return tvmopt_fail(session, "ValueError", "%s", tvmopt_message(TVMOPT_EVALUATING));
   for (int i = 0; i < form->hyper_count; i++) {
     double value = task->call.hyper[i];
     if (!tvmopt_in_domain(&form->domains[i], value))
       return tvmopt_fail(session, "ValueError", "%s; it is %g", task->entry->numbers[i].refusal, value);
-    if (task->entry->numbers[i].skips && !(isfinite(value) && value != 0)) session->stepped = 0;
+    const char *shared = task->entry->numbers[i].shared;
+    double first = session->tasks->call.hyper[i];
+    if (shared && value != first && !(isnan(value) && isnan(first)))
+      return tvmopt_fail(session, "ValueError", "the rule needs the same %s for all weights", shared);
+    if (form->domains[i].flags & TVMOPT_SKIPS && !(isfinite(value) && value != 0)) session->stepped = session->swaps;
   }
   return 0;
 }
@@ -89,6 +93,9 @@ static int allocate_workspaces(tvmopt_session *session) {
   int64_t total = 0, largest = 0, address = 0;
   for (const tvmopt_task *task = session->tasks; task < session->tasks + session->task_count; task++) {
     int64_t bytes = tvmopt_matrix_bytes(task->entry->form, task->call.shape);
+    /* Each thread takes small matrices of its own, where there is room. */
+    if (task->call.shape.rows * task->call.shape.width <= TVMOPT_SMALL && session->task_count >= session->threads)
+      bytes *= session->threads;
     if (bytes > largest) largest = bytes;
     total += workspace_bytes(session, task);
   }
@@ -184,5 +191,6 @@ int tvmopt_run_tasks(tvmopt_session *session) {
   TVMOPT_TRY(!tables || tvmopt_device_open(session) || allocate_workspaces(session));
   int count = count_tables(session, tables);
   for (int i = 0; i < count; i++) TVMOPT_TRY(fill(session, &tables[i]));
+  if (session->swaps) return run_phase(session, tables, count, TVMOPT_SWAP, session->training);
   return session->stepped ? run_tables(session, tables, count) : 0;
 }

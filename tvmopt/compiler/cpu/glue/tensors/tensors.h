@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
   const char *refusal;
-  int skips; /* whether zero, infinity or NaN asks for no step */
+  const char *shared; /* its label, if it must be the same for all weights */
 } tvmopt_number;
 
 typedef struct tvmopt_entry {
@@ -52,6 +52,7 @@ typedef struct {
   int threads; /* if `alone`, 0 stands for the process's cores */
   double max_norm;
   int skip_nonfinite, stepped;
+  int swaps, training; /* the first puts other weights in, and takes no step */
   tvmopt_task *tasks;
   tvmopt_span *spans;
   int task_count, span_count;
@@ -67,9 +68,10 @@ typedef struct {
   void *loaded; /* the device's own record */
 } tvmopt_table;
 
-/* arguments.c. A mixed list starts with an int32 tensor that chooses an entry for each weight. */
+/* arguments.c */
 int tvmopt_call_single(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result);
 int tvmopt_call_list(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result);
+int tvmopt_call_swap(const tvmopt_entry *entry, const TVMFFIAny *args, int count, TVMFFIAny *result);
 int tvmopt_call_mixed(const tvmopt_entry *const *entries, int entry_count, const TVMFFIAny *args, int count,
                       TVMFFIAny *result);
 

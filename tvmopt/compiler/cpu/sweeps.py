@@ -31,8 +31,11 @@ def update_line(element: Element, line: Line, knobs: Knobs) -> None:
     code, lanes = element.code, knobs.lanes
     turn, tails = lanes * knobs.unroll, [min(lanes, _TAIL_LANES), 1]
     if not element.blocked:
-        sweep = _Range(line, code.value(0, "int64"), line.length, knobs).sweep([turn, *tails], lanes, True)
-        sweep(lambda place, _: element.update(place))
+
+        def update(place: Place, _: Value) -> None:
+            element.update(place)
+
+        _Range(line, code.value(0, "int64"), line.length, knobs).sweep([turn, *tails], lanes, True)(update)
         return
     whole, wide = line.length - (line.length & (BLOCK - 1)), lanes * max(1, knobs.encoding)
     with code.loop(0, whole, BLOCK) as start:
@@ -59,7 +62,7 @@ class _Range:
     def sweep(self, widths: Sequence[int], lanes: int, prefetching: bool = False) -> Sweep:
         """A loop for each width, whose turns visit places of at most `lanes`."""
 
-        def run(body: Callable[[Place, Value], object]) -> None:
+        def run(body: Callable[[Place, Value], None]) -> None:
             line, scales = self.line, self.line.scales(self.begin)
             for begin, width in stretches(self.begin, self.end, widths):
                 count = min(width, lanes)

@@ -11,7 +11,7 @@ from .lines import Line, Place
 from .sums import Fold, Reader, read_row
 
 # Runs a body on each place of a block, with the number that this thread gives to its first element.
-Sweep = Callable[[Callable[[Place, Value], object]], None]
+Sweep = Callable[[Callable[[Place, Value], None]], None]
 
 
 @contextmanager

@@ -83,8 +83,8 @@ def test_it_runs_on_the_oldest_and_newest_libraries(shipped, ffi, tmp_path):
     venv.create(tmp_path, symlinks=True)
     pins = [f"apache-tvm-ffi=={ffi}", "safetensors==0.4.1"]
     tools.run(sys.executable, "-m", "pip", "--python", python, "install", file, *pins)
-    for words in (["-c", _STEP], ["-m", "my_adamw", "verify"]):
-        assert "adamw" in tools.run(python, *words, cwd=tmp_path, env={})
+    tools.run(python, "-c", _STEP, cwd=tmp_path, env={})
+    assert "kernels passed" in tools.run(python, "-m", "my_adamw", "verify", cwd=tmp_path, env={})
 
 
 def test_building_twice_gives_the_same_bytes(shipped, tmp_path):

@@ -1,7 +1,6 @@
 """The tuning of one kernel for one target: its log, its search and its candidates' modules."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from ..runtime.abi.spec import Spec
 from ..runtime.bundles import contents
 from ..runtime.bundles.bundle import Bundle, Module
 from ..runtime.errors import BuildError
+from ..runtime.process.cpus import usable_cpus
 from ..runtime.tools.rounds import BARE, ROUND
 from .bare import bare_loop
 from .features import Features, counted
@@ -148,5 +148,5 @@ class Builder:
             except BuildError as error:
                 return error
 
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        with ThreadPoolExecutor(usable_cpus()) as pool:
             return list(pool.map(attempt, candidates))

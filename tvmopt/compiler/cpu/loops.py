@@ -15,13 +15,13 @@ from ..stages import coefficients, swap
 from ..stages.coefficients import Job
 from ..stages.columns import compute_columns
 from ..stages.element import Element
-from ..stages.lines import Line, Place
+from ..stages.lines import Line, Place, stretches
 from ..stages.start import first_items, widened
 from ..stages.sums import Reader, partial_sums
 from ..stages.update import updating
 from ..targets import Target
 from .grouping import group
-from .sweeps import prefetch_rows, stretches, update_line
+from .sweeps import prefetch_rows, update_line
 
 
 def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:

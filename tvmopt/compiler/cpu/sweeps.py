@@ -11,20 +11,13 @@ from ...schedules.cpu import Knobs
 from ..formats import noise
 from ..ir.emit import Array, Cell, Value
 from ..stages.element import Element
-from ..stages.lines import Line, Place
+from ..stages.lines import Line, Place, stretches
 from ..stages.update import Block, Sweep
 
 _BURST = 32  # rows
 _CACHE_LINE = 64
 _TAIL_LANES = 8
 _ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
-
-
-def stretches(begin: Value, end: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
-    """Where each width takes over in covering a range, widest first. A predicate would make a loop scalar."""
-    for width in dict.fromkeys(widths):
-        yield begin, width
-        begin = end - ((end - begin) & (width - 1))
 
 
 def update_line(element: Element, line: Line, knobs: Knobs) -> None:

@@ -1,6 +1,6 @@
 """Finds a line's elements and gradient, for dense and for row gradients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +13,13 @@ from ..ir.emit import Array, Cell, Value
 from .coefficients import Job
 
 _MOST_HELD = 512  # elements of a summed gradient that wait on the stack
+
+
+def stretches(begin: Value, end: Value, widths: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Where each width takes over in covering a range, widest first. A predicate would make a loop scalar."""
+    for width in dict.fromkeys(widths):
+        yield begin, width
+        begin = end - ((end - begin) & (width - 1))
 
 
 class Access:
@@ -112,12 +119,11 @@ class Line:
         # A target without vectors has little stack, and gains nothing.
         if self.more is None or code.lowering.evens_first or lanes < 16:
             return
-        self.held, begin = code.local(self.lines.spec.compute_dtype, _MOST_HELD), code.value(0, "int64")
+        self.held = code.local(self.lines.spec.compute_dtype, _MOST_HELD)
         with code.when((self.more >= 0) & (self.length <= _MOST_HELD)):
-            for width in sorted({lanes, lanes // 4, 4, 1}, reverse=True):
+            for begin, width in stretches(code.value(0, "int64"), self.length, [lanes, lanes // 4, 4, 1]):
                 with code.loop(begin, self.length, width) as offset:
                     self.held.store(offset, Place(self, offset, width).summed())
-                begin = self.length & -width
 
     def counters(self, offset: Value, lanes: int) -> Value:
         return noise.counters(self.key, self.row * ((self.lines.width + 1) >> 1) + (offset >> 1), lanes)

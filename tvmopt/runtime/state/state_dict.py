@@ -98,7 +98,7 @@ def _array(value: Any, label: str) -> np.ndarray:
 
 def known_states(parameter: Parameter, names: Iterable[str]) -> dict[str, StoredState]:
     """The states that an entry with arrays of these names may hold."""
-    known = {state.name: state for state in parameter.first_layout.states} | parameter.states
+    known = {state.name: state for state in parameter.first_layout.states} | dict(parameter.states)
     optional = frozenset(name for name, hyper in parameter.source.signature.hypers.items() if hyper.switch)
     if optional and set(names) - _names(known):
         try:

@@ -142,8 +142,9 @@ class Engine:
         devices = list(dict.fromkeys(batch.device_id for batch in batches))
 
         def finish(totals: np.ndarray | None) -> None:
-            for device in devices if totals is not None else ():
-                self._write_gates([device], np.append(self._read_gate(device)[: GateWord.POOL], totals))
+            if totals is not None:
+                for device in devices:
+                    self._write_gates([device], np.append(self._read_gate(device)[: GateWord.POOL], totals))
             for batch in batches:
                 batch.run(Phase.STEP & ~batch.layout.pooling, self._gates[batch.device_id].address, threads)
 

@@ -4,11 +4,11 @@ import contextlib
 import ctypes
 import os
 import sys
-import threading
 from collections import deque
 from ctypes import c_int, c_void_p
 
 from ...errors import DeviceError
+from ...process.locks import new_lock
 from . import driver
 
 _NO_TIMING = 2  # of CUevent_flags
@@ -33,7 +33,7 @@ class Queue:
     """
 
     def __init__(self, index: int) -> None:
-        self._index, self._lock, self._process = index, threading.RLock(), os.getpid()
+        self._index, self._lock, self._process = index, new_lock(), os.getpid()
         self._context = driver.result("cuDevicePrimaryCtxRetain", c_void_p, driver.handle(index))
         self._stream, self._unused = 0, deque[int]()
         self._push()

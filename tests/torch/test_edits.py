@@ -74,7 +74,7 @@ def test_a_weight_and_its_moments_may_be_resized(form, resize, anew):
     ],
 )
 def test_every_rules_8bit_states_may_be_pruned_in_a_copy(rule):
-    first = optimizer_class(rule)(parameters(torch.bfloat16, [(32, 32)]), state="8bit")
+    first = optimizer_class(rule)(parameters(torch.bfloat16, [(32, 24)]), state="8bit")
     train(first)
     opt, before = copy.deepcopy(first), values(first)
     [p] = held(opt)

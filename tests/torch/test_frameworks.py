@@ -131,7 +131,9 @@ def test_a_wrapper_exports_float32_when_the_keyword_says_so(library):
 @pytest.mark.parametrize("name", tvmopt.torch.BUILT_IN)
 def test_hugging_faces_trainer_takes_any_rule_and_resumes(name, tmp_path):
     transformers = pytest.importorskip("transformers")
-    choice = getattr(tvmopt.torch, name), {"state": "8bit"}
+    choice = getattr(tvmopt.torch, name), {"lr": 0.01, "state": "8bit"}
+    if name == "TransformersAdafactor":  # as for the original, a schedule replaces its own step size
+        choice[1]["relative_step"] = False
 
     class Model(torch.nn.Module):
         def __init__(self):

@@ -79,7 +79,9 @@ def follow_torch(info, case, dtype, sparse):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
-def test_every_case_follows_torch(info, dtype, subtests):
+def test_every_case_follows_torch(info, name, dtype, subtests, monkeypatch):
+    if name == "Muon":  # which torch iterates in bfloat16
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     if dtype.is_complex and not info.supports_complex:
         pytest.skip("torch has nothing to compare with")
     for case in cases(info):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tvm_ffi
 
+import tvmopt
 from tests.cuda.emulator import DeviceArray
 from tests.deploy.programs import Case
 from tests.deploy.test_entries import (
@@ -27,12 +28,17 @@ USED = [SUMS, KERNELS["rows"], KERNELS["out"]]
 _built = {}
 
 
+def built(cases, folder):
+    target = targets.gpu.of_device((CUDA, 0))
+    kernels = [(case.kernel, cuda.default(target.lanes)) for case in cases]
+    (folder / "module.so").write_bytes(build_module(kernels, target, True))
+    return tvm_ffi.load_module(str(folder / "module.so"))
+
+
 @pytest.fixture
 def library(gpu, tmp_path_factory):
     if type(gpu) not in _built:
-        target, path = targets.gpu.of_device((CUDA, 0)), tmp_path_factory.mktemp("entries") / "module.so"
-        path.write_bytes(build_module([(x.kernel, cuda.default(target.lanes)) for x in USED], target, True))
-        _built[type(gpu)] = tvm_ffi.load_module(str(path))
+        _built[type(gpu)] = built(USED, tmp_path_factory.mktemp("entries"))
     return _built[type(gpu)]
 
 
@@ -75,6 +81,23 @@ def test_a_list_is_clipped_by_the_norm_of_all(gpu, library, rng):
         reference.step(float64(grad) * 0.5 / (norm + 1e-6))
         np.testing.assert_allclose(weight, reference.weight, rtol=1e-6, atol=spacing(1.0, "float32"))
         np.testing.assert_allclose(given[4 * place + 2], reference.state["exp_avg"], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["adafactor", "muon", "prodigy", "schedule_free_adamw"])
+def test_rules_with_passes_of_their_own_step_as_on_the_cpu(gpu, rng, tmp_path, rule):
+    case = Case(rule, {"lr": 0.5, **({"d0": 0.01} if rule == "prodigy" else {})})
+    library, name = built([case], tmp_path), case.kernel.spec.name
+    weights, grads = problem(rng, case, [(5, 40), (9, 3) if rule == "muon" else (2, 9, 3)])
+    python = tvmopt.create(rule, expected := [weight.copy() for weight in weights], **case.options)
+    given = plain_arguments(case, weights, grads)
+    for _ in range(3):
+        through(gpu, library[f"{name}_list"], [*given, 0, 1, None, False]), python.step(grads)
+    if case.kernel.rule.signature.swaps:
+        held = [x for x in given if not any(x is grad for grad in grads)]
+        through(gpu, library[f"{name}_swap"], [*held, 0, 1, False]), python.eval()
+    for found, wanted in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-5, 1e-5)
 
 
 def test_a_skipped_list_returns_false(gpu, library, rng):

@@ -18,6 +18,7 @@ from tvmopt.compiler.cpu import entries
 from tvmopt.compiler.cpu.module import build_module
 from tvmopt.runtime.arrays.views import numpy_dtype
 from tvmopt.runtime.state import codecs
+from tvmopt.runtime.state.parameter import slot_shape
 from tvmopt.schedules import cpu
 
 KERNELS = {
@@ -114,12 +115,13 @@ def test_bfloat16_tensors_are_taken_as_their_bits_are(library):
 def plain_arguments(case, weights, grads):
     """For a list: each weight with its gradient and new states, then the clocks and `hyper`."""
     sample, tensors = arguments(case), []
-    by_row = case.kernel.layout.by_row
+    layout = case.kernel.layout
     for weight, grad in zip(weights, grads, strict=True):
-        shapes = {"element": weight.shape, "row": weight.shape[:1]}
-        shapes["block"] = codecs.scale_shape(weight.shape, by_row)
+        shapes = [slot_shape(x.per, weight.shape, layout.row_axes(weight.ndim), False) for x in layout.slots]
         tensors += [weight, grad]
-        tensors += [np.zeros(shapes[x.per], numpy_dtype(x.dtype)) for x in case.kernel.layout.slots]
+        tensors += [
+            np.zeros(shape, numpy_dtype(x.dtype)) for x, shape in zip(layout.slots, shapes, strict=True)
+        ]
     return [*tensors, np.tile(sample["clock"], (len(weights), 1)), sample["hyper"]]
 
 

@@ -3,6 +3,8 @@ import numpy as np
 
 import tvmopt
 from tests.harness import normal
+from tests.products.reference import STEPS
+from tests.reference import Reference, float64
 
 SHAPES = {"dense": {"bias": (5,), "kernel": (3, 5)}, "scale": ()}
 
@@ -38,6 +40,19 @@ def in_python(rule, params, steps, **options):
     for grads in steps:
         opt.step(jax.tree.leaves(grads))
     return weights
+
+
+def in_float64(rule, params, steps, **options):
+    """For a list of one weight."""
+    weight, state = float64(params[0]), {}
+    if rule in STEPS:
+        for [grad] in steps:
+            weight = STEPS[rule](weight, float64(grad), state, **options)
+        return [weight]
+    reference = Reference(rule, weight, **options)
+    for [grad] in steps:
+        reference.step(grad)
+    return [reference.weight]
 
 
 def bits(tree):

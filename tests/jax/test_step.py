@@ -12,8 +12,8 @@ import pytest
 import tvmopt
 import tvmopt.jax
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, bfloat16, refused
-from tests.jax.support import assert_close, bits, fused, in_python, problem, through_updates
-from tests.reference import CASES, Reference
+from tests.jax.support import assert_close, bits, fused, in_float64, in_python, problem, through_updates
+from tests.reference import CASES
 
 ADAMW = CASES["adamw"][1]
 MATRICES, ANY_RANK = [(3, 300), (5, 4)], [(), (7,), (0, 3), (2, 3, 4, 5)]
@@ -28,12 +28,10 @@ def adamw(**options):
     "rule", [pytest.param(x, marks=[pytest.mark.slow] * (x != "nadam")) for x in tvmopt.list_rules()]
 )
 def test_every_rule_matches_python_and_float64(rule, rng):
-    (params, steps), options = problem(rng, MATRICES[:1]), CASES[rule][0]
-    opt, reference = tvmopt.jax.optimizer(rule, **options), Reference(rule, params[0], **options)
-    for [grad] in steps:
-        reference.step(grad)
+    (params, steps), options = problem(rng, MATRICES[:1]), CASES.get(rule, [{"lr": 0.03}])[0]
+    opt, expected = tvmopt.jax.optimizer(rule, **options), in_float64(rule, params, steps, **options)
     for run in (fused, through_updates):
-        assert_close(run(opt, params, steps)[0], [reference.weight], 1e-5)
+        assert_close(run(opt, params, steps)[0], expected, 1e-5)
     params, steps = problem(rng, MATRICES + ANY_RANK * (rule not in ONLY_MATRICES))
     found, state = fused(opt, params, steps)
     python = tvmopt.create(rule, weights := [x.copy() for x in params], **options)

@@ -140,7 +140,7 @@ def test_two_steps_with_mixed_formats_and_clipping(adamw, rng):
 def test_every_rule_steps_as_in_python(rule, rng):
     shapes = {"a": (4, 300), "b": (5, 3)}
     weights, steps = problem(rng, shapes)
-    options = CASES[rule][0]
+    options = CASES.get(rule, [{}])[0]
     machine = machine_of(tvmopt.relax.train_step(bowl(shapes), "loss", list(shapes), rule, **options))
     assert_same_bits(train(machine, weights, steps)[0], in_python(rule, weights, steps, **options))
 

@@ -61,24 +61,27 @@ class Case:
     def start(self):
         return self.inputs[0][GUARD:-GUARD].reshape(self.shape).copy()
 
+    @property
+    def settings(self):
+        return " ".join(
+            f"hyper.{key}{f'[{i}]' * isinstance(value, tuple)} = {float(part)!r};"
+            for key, value in self.options.items()
+            if key in self.kernel.rule.signature.hypers and value is not None
+            for i, part in enumerate(np.ravel(value))
+        )
+
     def source(self, n):
-        (weight, grads, indices), signature = self.inputs, self.kernel.rule.signature
+        weight, grads, indices = self.inputs
         name, stem = f"tvmopt_{self.kernel.spec.name}", f"tvmopt_{self.rule.replace('.', '_')}"
         shape, count = "{}, {}".format(*self.shape), f", {len(indices)}" * (self.mode == "rows")
         extra = {"dense": "", "out": ", grad", "rows": f", indices{count}"}[self.mode]
         duplicates = f"TVMOPT_{self.duplicates.upper()}_ROWS" if self.duplicates else 0
-        settings = [
-            f"hyper.{key}{f'[{i}]' * isinstance(value, tuple)} = {float(part)!r};"
-            for key, value in self.options.items()
-            if key in signature.hypers and value is not None
-            for i, part in enumerate(np.ravel(value))
-        ]
         stores = [
             f'array = {name}_array(state, "{x.name}", &bytes); store("{n}.{x.name}", array, bytes);'
             for x in self.kernel.layout.slots
         ]
         return f"""{{
-            {stem}_hyper hyper = {stem.upper()}_DEFAULTS; {" ".join(settings)}
+            {stem}_hyper hyper = {stem.upper()}_DEFAULTS; {self.settings}
             char *weight = load("{n}.weight", {weight.nbytes}), *grads = load("{n}.grads", {grads.nbytes});
             int64_t step = 0, indices[] = {{{", ".join(map(str, indices))}}};
             size_t bytes = {name}_state_bytes({shape}), work = {name}_workspace_bytes({shape}{count});
@@ -106,9 +109,9 @@ class Case:
         }
         for slot in self.kernel.layout.slots:
             by_row = self.mode == "rows" or self.kernel.layout.by_row
-            shape = {"element": self.shape, "row": -1, "block": codecs.scale_shape(self.shape, by_row)}
+            shape = {"element": self.shape, "block": codecs.scale_shape(self.shape, by_row)}
             stored = np.fromfile(folder / f"{n}.{slot.name}", numpy_dtype(slot.dtype))
-            self.result[slot.name] = stored.reshape(shape[slot.per])
+            self.result[slot.name] = stored.reshape(shape.get(slot.per, -1))
 
     def check(self):
         """Against float64. A narrow format is allowed one rounding, so such cases take one step."""
@@ -130,7 +133,11 @@ class Case:
             self.dtype,
         )
         for state in self.kernel.layout.states:
-            found[state.name] = codecs.decode(state, result), reference.state[state.name], state.format
+            found[state.name] = (
+                codecs.decode(state, result).ravel(),
+                np.ravel(reference.state[state.name]),
+                state.format,
+            )
         for label, (actual, expected, stored_as) in found.items():
             # Inputs are of size 1, so that is the size of the terms that cancel.
             bound = (1e-13 if stored_as == "float64" else 1e-6) * (np.abs(expected) + 1)

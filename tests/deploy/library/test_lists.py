@@ -153,6 +153,7 @@ def test_a_refused_step_changes_nothing(library, fault):
         Model(library, NARROW, [(30, 9), (4,), ((5, 3), NARROW_ROWS)]),
         _FAULTS[fault],
     )
+    model.list.max_grad_norm = 1
     assert model.step(model.gradients()) == OK
     change(model)
     before = model.snapshot()

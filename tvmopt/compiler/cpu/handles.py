@@ -39,9 +39,5 @@ def handle(kernel: Kernel, symbol: str, reader: str, earlier: str | None) -> str
 
 def room(kernel: Kernel) -> str:
     """Declares `room`, so that the glue needs neither a heap nor arrays of variable length."""
-    layout = (kernel.earlier or kernel).layout  # which has the more slots
-    return (
-        f"int64_t job[{layout.words}]; void *slots[{len(layout.slots) or 1}]; "
-        f"double ticks[{kernel.clock_size}], values[{kernel.rule.signature.width or 1}]; "
-        "tvmopt_room room = {job, slots, ticks, values};"
-    )
+    words = (kernel.earlier or kernel).layout.words  # it has the more slots
+    return f"int64_t job[{words}]; double ticks[{kernel.clock_size}]; tvmopt_room room = {{job, ticks}};"

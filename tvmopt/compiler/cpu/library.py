@@ -13,12 +13,10 @@ from ..targets.toolchain import Toolchain
 from . import forms, handles, header, sizes
 from .lowering import lower, write_bare_object
 
-_SOURCES = (
-    *("steps.c", "products.c", "single.c", "cpu.c"),
-    *(f"library/{name}.c" for name in ("state", "tensor", "list", "checkpoint")),
-)
+_SOURCES = ("steps.c", "products.c", "single.c", "cpu.c", "library/library.c")
 _PRIVATE_HEADERS = ("steps.h", "products.h", "single.h", "library/library.h")
 _SMALL = ("-Os", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-ident")
+_PORTABLE = "-Werror=vla"  # some compilers lack such arrays, and they would hide the stack's bound
 
 
 Kernels = Sequence[tuple[Kernel, Knobs]]
@@ -26,7 +24,7 @@ Kernels = Sequence[tuple[Kernel, Knobs]]
 
 def build_library(kernels: Kernels, target: Target, prefix: str, openmp: bool) -> bytes:
     """An archive in which each kernel has members of its own, so that a program links only what it calls."""
-    toolchain, flags = Toolchain.find(target), [*_SMALL, *_settings(target, openmp)]
+    toolchain, flags = Toolchain.find(target), [*_SMALL, _PORTABLE, *_settings(target, openmp)]
     with scratch_folder() as folder:
         members = [toolchain.cached_object(forms.GLUE / name, flags, folder) for name in _SOURCES]
         for source, compiled in _written(kernels, target, prefix, folder):
@@ -43,14 +41,17 @@ def library_parts(kernels: Kernels, target: Target, prefix: str, openmp: bool) -
     with scratch_folder() as folder:
         sources, objects = zip(*_written(kernels, target, prefix, folder), strict=True)
         glue = [forms.GLUE / name for name in _SOURCES]
-        texts = {path.name: (top + _with_headers(path)).encode() for path in (*glue, *sources)}
+        texts = {path.name: (top + _with_headers(path, set())).encode() for path in (*glue, *sources)}
         return texts | {path.name: path.read_bytes() for paths in objects for path in paths}
 
 
-def _with_headers(path: Path) -> str:
+def _with_headers(path: Path, seen: set[str]) -> str:
     def included(line: re.Match[str]) -> str:
+        if (name := Path(line[1]).name) in seen:
+            return ""
+        seen.add(name)
         beside = path.parent / line[1]
-        return _with_headers(beside if beside.exists() else forms.GLUE / line[1])
+        return _with_headers(beside if beside.exists() else forms.GLUE / line[1], seen)
 
     return re.sub(r'(?m)^#include "(.+)"$', included, path.read_text())
 

@@ -6,7 +6,7 @@ from ...runtime.abi.matrices import ALIGNMENT, TILE
 from ..front.kernel import Kernel
 from . import forms
 
-BOOKKEEPING = 128  # bytes that glue/library/list.c keeps for each tensor, beside its job
+BOOKKEEPING = 112  # bytes that glue/library/plan.c keeps for each tensor, beside its job
 _CACHE_LINE, _HEADER = 64, 32  # as in glue/library/state.c
 _ROWS, _WIDTH, _COUNT = (f"(size_t)({name})" for name in ("rows", "width", "count"))
 

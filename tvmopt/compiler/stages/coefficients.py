@@ -116,13 +116,14 @@ def prepare(job: Job, scale: Value, going: Value, previous: Job | None = None) -
     with code.when(going):
         take_inputs(job, scale)
         step = clock.load(Clock.STEP) + 1.0
-        if previous is None or kernel.layout.scalars:
+        if previous is None:
             compute(job, 0, ())
         else:
             _copy_or_compute(job, previous)
         clock.store(Clock.STEP, step)
         clock.store(Clock.FRESH, 0.0)
-        job.words.store(Column.KEY, noise.step_key(job.words.load(Column.STREAM), step))
+        if kernel.layout.positional:  # no other draws random bits
+            job.words.store(Column.KEY, noise.step_key(job.words.load(Column.STREAM), step))
         job.words.store(Column.ACTIVE, 1)
 
 
@@ -142,6 +143,8 @@ def _copy_or_compute(job: Job, previous: Job) -> None:
     with job.code.when(same):
         for column in range(kernel.coefficient_column, kernel.layout.words):
             job.words.store(column, previous.words.load(column))
+        for word in range(Clock.SCALARS, kernel.clock_size):
+            job.array(Column.CLOCK, "int64").store(word, previous.array(Column.CLOCK, "int64").load(word))
     with job.code.otherwise():
         compute(job, 0, ())
 

@@ -64,40 +64,6 @@ int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t co
   return tvmopt_own_workspace(form, shape, count) + tvmopt_matrix_bytes(form, shape);
 }
 
-void tvmopt_own_arrays(const tvmopt_form *form, const tvmopt_call *call, tvmopt_range spans[TVMOPT_OWN_ARRAYS]) {
-  int listed = form->mode == TVMOPT_MODE_ROWS, out = form->mode == TVMOPT_MODE_OUT;
-  int64_t size = call->shape.rows * call->shape.width;
-  spans[0] = tvmopt_range_of(call->weight, size, form->weight_size, 1);
-  spans[1] = tvmopt_range_of(call->grad, listed ? call->count * call->shape.width : size, form->grad_size, 0);
-  spans[2] = tvmopt_range_of(call->extra, out ? size : call->count, out ? form->grad_size : 8, out);
-  if (out && call->extra == call->grad) spans[1].high = spans[1].low; /* the amounts may replace the gradient */
-}
-
-enum { FIXED_SPANS = TVMOPT_OWN_ARRAYS + 3 };
-
-static tvmopt_range span_at(const tvmopt_form *form, const tvmopt_call *call, const tvmopt_range *fixed, int place) {
-  if (place < FIXED_SPANS) return fixed[place];
-  const tvmopt_slot *slot = &form->slots[place - FIXED_SPANS];
-  return tvmopt_range_of(call->slots[place - FIXED_SPANS], tvmopt_items(slot, call->shape), slot->itemsize, 1);
-}
-
-static int check_memory(const tvmopt_form *form, const tvmopt_call *call, int64_t workspace) {
-  tvmopt_range fixed[FIXED_SPANS];
-  tvmopt_own_arrays(form, call, fixed);
-  fixed[TVMOPT_OWN_ARRAYS] = tvmopt_range_of(call->clock, TVMOPT_SCALARS + form->scalar_count, 8, 1);
-  fixed[TVMOPT_OWN_ARRAYS + 1] = tvmopt_range_of(call->hyper, form->hyper_count, 8, 0);
-  fixed[TVMOPT_OWN_ARRAYS + 2] = tvmopt_range_of(call->options.workspace, workspace >> 3, 8, 1);
-  for (int i = 0; i < FIXED_SPANS + form->slot_count; i++) {
-    tvmopt_range span = span_at(form, call, fixed, i);
-    if (tvmopt_misplaced(&span)) return TVMOPT_BAD_POINTER;
-    for (int j = 0; j < i; j++) {
-      tvmopt_range other = span_at(form, call, fixed, j);
-      if (tvmopt_clash(&span, &other)) return TVMOPT_OVERLAP;
-    }
-  }
-  return TVMOPT_OK;
-}
-
 static int is_sequential(const tvmopt_form *form, const tvmopt_options *options) {
   return options->duplicates ? options->duplicates == TVMOPT_SEQUENTIAL_ROWS : form->sequential;
 }
@@ -106,27 +72,6 @@ int tvmopt_options_fit(const tvmopt_form *form, const tvmopt_options *options) {
   return options->threads >= 0 && options->threads <= TVMOPT_MOST_THREADS && options->duplicates >= 0 &&
          options->duplicates <= TVMOPT_SEQUENTIAL_ROWS &&
          !(form->mode == TVMOPT_MODE_ROWS && form->kernel->sums && is_sequential(form, options));
-}
-
-int tvmopt_refused_hyper(const tvmopt_form *form, const double *hyper) {
-  for (int i = 0; i < form->hyper_count; i++)
-    if (!tvmopt_in_domain(&form->domains[i], hyper[i])) return i;
-  return -1;
-}
-
-static int check(const tvmopt_form *form, tvmopt_call *call) {
-  if (!tvmopt_cpu_fits()) return TVMOPT_UNSUPPORTED_CPU;
-  if (!tvmopt_shape_fits(form, call->shape, call->count)) return TVMOPT_BAD_SHAPE;
-  if (!tvmopt_options_fit(form, &call->options)) return TVMOPT_BAD_OPTION;
-  int64_t workspace = tvmopt_workspace(form, call->shape, call->count);
-  if (call->options.workspace_bytes < (uint64_t)workspace) return TVMOPT_SMALL_WORKSPACE;
-  int code = check_memory(form, call, workspace);
-  if (code) return code;
-  double step = call->clock[TVMOPT_STEPS_TAKEN];
-  if (!(step >= 0 && step < 0x1p53) || step != (double)(int64_t)step) return TVMOPT_BAD_STEP;
-  if (form->mode_word && !call->clock[form->mode_word]) return TVMOPT_EVALUATING;
-  call->culprit = tvmopt_refused_hyper(form, call->hyper);
-  return call->culprit < 0 ? TVMOPT_OK : TVMOPT_BAD_HYPER;
 }
 
 int64_t tvmopt_lines(const tvmopt_form *form, const tvmopt_call *call) {
@@ -139,7 +84,9 @@ int64_t tvmopt_lines(const tvmopt_form *form, const tvmopt_call *call) {
 void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job) {
   const tvmopt_options *options = &call->options;
   int64_t workspace = TVMOPT_ADDRESS(options->workspace);
-  for (int i = call->slots ? (int)form->kernel->words : TVMOPT_SLOTS; i--;) job[i] = 0;
+  if (call->slots) memset(job, 0, 8 * form->kernel->words);
+  job[TVMOPT_BEGIN] = job[TVMOPT_ROWS] = job[TVMOPT_HEADS] = job[TVMOPT_NEXT] = 0;
+  job[TVMOPT_SEQUENTIAL] = job[TVMOPT_PACKED] = 0;
   if (form->mode == TVMOPT_MODE_ROWS) {
     job[TVMOPT_ROWS] = workspace + 8;
     job[TVMOPT_HEADS] = job[TVMOPT_ROWS] + 8 * call->count;
@@ -161,24 +108,4 @@ void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t 
   if (!call->slots) return;
   for (int i = 0; i < form->slot_count; i++) job[TVMOPT_SLOTS + i] = TVMOPT_ADDRESS(call->slots[i]);
   if (form->hyper_count) memcpy(job + TVMOPT_SLOTS + form->slot_count, call->hyper, 8 * form->hyper_count);
-}
-
-tvmopt_team tvmopt_team_for(const tvmopt_form *form, const tvmopt_options *options) {
-  int threads = options->parallel ? options->threads : 1;
-  return (tvmopt_team){options->parallel, options->context, threads, form->tile, form->grain};
-}
-
-int tvmopt_step(const tvmopt_form *form, tvmopt_call *call) {
-  int code = check(form, call);
-  if (code) return code;
-  int64_t lines = tvmopt_lines(form, call);
-  if (lines < 0) {
-    call->culprit = -1 - lines;
-    return TVMOPT_BAD_ROW;
-  }
-  call->matrices = TVMOPT_ADDRESS(call->options.workspace) + tvmopt_own_workspace(form, call->shape, call->count);
-  tvmopt_write_job(form, call, lines, call->job);
-  tvmopt_team team = tvmopt_team_for(form, &call->options);
-  tvmopt_run_on(&team, form->kernel, TVMOPT_STEP, call->job, 1, NULL);
-  return call->job[TVMOPT_ACTIVE] ? TVMOPT_OK : TVMOPT_SKIPPED;
 }

@@ -1,4 +1,4 @@
-/* One checked step on one tensor, and its parts, for the C library and for a module's single-tensor entries. */
+/* Sizes and writes one tensor's job, for the C library and for a module's entries. */
 #ifndef TVMOPT_SINGLE_H
 #define TVMOPT_SINGLE_H
 #include "steps.h"
@@ -49,28 +49,7 @@ typedef struct {
   const double *hyper;
   tvmopt_options options;
   int64_t matrices, matrix_bytes; /* the memory for products, which the tensors of a list take turns in */
-  int64_t *job;    /* room for the kernel's words */
-  int64_t culprit; /* set to the place of a refused hyperparameter or index */
 } tvmopt_call;
-
-typedef struct {
-  uintptr_t low, high;
-  int alignment, written;
-} tvmopt_range;
-
-enum { TVMOPT_OWN_ARRAYS = 3 }; /* the caller's: weight, grad and extra */
-
-static inline tvmopt_range tvmopt_range_of(const void *start, int64_t items, int itemsize, int written) {
-  return (tvmopt_range){(uintptr_t)start, (uintptr_t)start + (uintptr_t)items * itemsize, itemsize, written};
-}
-
-static inline int tvmopt_misplaced(const tvmopt_range *a) {
-  return a->low != a->high && (!a->low || a->low & (a->alignment - 1));
-}
-
-static inline int tvmopt_clash(const tvmopt_range *a, const tvmopt_range *b) {
-  return a->low < b->high && b->low < a->high && a->low != a->high && b->low != b->high && (a->written || b->written);
-}
 
 int tvmopt_cpu_fits(void);
 int tvmopt_shape_fits(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
@@ -81,12 +60,8 @@ int64_t tvmopt_matrix_bytes(const tvmopt_form *form, tvmopt_shape shape);
 int64_t tvmopt_workspace(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int64_t tvmopt_partial_bytes(const tvmopt_form *form, tvmopt_shape shape, int64_t count);
 int tvmopt_options_fit(const tvmopt_form *form, const tvmopt_options *options);
-int tvmopt_refused_hyper(const tvmopt_form *form, const double *hyper); /* its place, or -1 */
-void tvmopt_own_arrays(const tvmopt_form *form, const tvmopt_call *call, tvmopt_range spans[TVMOPT_OWN_ARRAYS]);
 /* The number of rows, or of distinct listed ones, which it groups. For a bad index, -1 minus its position. */
 int64_t tvmopt_lines(const tvmopt_form *form, const tvmopt_call *call);
 /* Of the arrays it reads `hyper` alone. With no `slots`, it leaves those and the hyperparameters to the caller. */
 void tvmopt_write_job(const tvmopt_form *form, const tvmopt_call *call, int64_t lines, int64_t *job);
-tvmopt_team tvmopt_team_for(const tvmopt_form *form, const tvmopt_options *options);
-int tvmopt_step(const tvmopt_form *form, tvmopt_call *call);
 #endif

@@ -124,7 +124,7 @@ static array stored(const tvmopt_form *form, const tvmopt_part *part, void *stat
     if (axis) *--start = ',';
   }
   char *data = part->slot < 0 ? (char *)tvmopt_scalars_in(state) + 8 * (-1 - part->slot)
-                              : (char *)state + tvmopt_offset(form, shape, part->slot);
+                              : (char *)tvmopt_slot_in(form, state, part->slot);
   return (array){data, bytes, {start, end}};
 }
 
@@ -136,16 +136,14 @@ static int is_plain(const char *name) {
 
 static int check_list(const tvmopt_handle *kernel, tvmopt_list *list, const void *buffer, size_t bytes) {
   int code = tvmopt_open_list(list);
-  tvmopt_range file = tvmopt_range_of(buffer, (int64_t)bytes, 1, 1);
-  if (code || tvmopt_misplaced(&file)) return TVMOPT_BAD_POINTER;
+  if (code || (bytes && !buffer)) return TVMOPT_BAD_POINTER;
   for (size_t i = 0; list->culprit = i, i < list->count; i++) {
     const tvmopt_tensor *tensor = &list->tensors[i];
     const tvmopt_handle *own = kernel;
     if ((code = tvmopt_open_tensor(&own, tensor))) return code;
     if (!is_plain(tensor->name)) return TVMOPT_BAD_OPTION;
-    int64_t size = tvmopt_offset(own->form, ((const tvmopt_header *)tensor->state)->shape, own->form->slot_count);
-    tvmopt_range state = tvmopt_range_of(tensor->state, size, 1, 1);
-    if (tvmopt_clash(&file, &state)) return TVMOPT_OVERLAP;
+    tvmopt_range state = tvmopt_range_of(tensor->state, tvmopt_locate(own->form, tensor->state, NULL));
+    if (tvmopt_clash(tvmopt_range_of(buffer, bytes), state)) return TVMOPT_OVERLAP;
   }
   return TVMOPT_OK;
 }

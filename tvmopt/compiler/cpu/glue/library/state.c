@@ -4,20 +4,38 @@
 #include "library.h"
 
 #define CACHE_LINE 64
+#define PADDED(bytes) (((bytes) + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE)
 
-static int64_t padded(int64_t bytes) { return (bytes + CACHE_LINE - 1) & -CACHE_LINE; }
+static int header_words(const tvmopt_form *form) { return (int)(PADDED(sizeof(tvmopt_header) + 8u * form->scalar_count) / 8); }
 
-static int header_words(const tvmopt_form *form) { return (int)padded(sizeof(tvmopt_header) + 8 * form->scalar_count) / 8; }
+/* In 64 bits, for a shape that may not fit the address space. */
+static size_t state_size(const tvmopt_form *form, tvmopt_shape shape) {
+  if (!tvmopt_shape_fits(form, shape, 0)) return SIZE_MAX;
+  uint64_t bytes = 8 * header_words(form);
+  for (int i = 0; i < form->slot_count; i++) bytes += PADDED((uint64_t)tvmopt_items(&form->slots[i], shape) * form->slots[i].itemsize);
+  return tvmopt_size((int64_t)bytes);
+}
 
-int64_t tvmopt_offset(const tvmopt_form *form, tvmopt_shape shape, int slot) {
-  int64_t bytes = 8 * header_words(form);
-  for (int i = 0; i < slot; i++) bytes += padded(tvmopt_items(&form->slots[i], shape) * form->slots[i].itemsize);
+static size_t offset_of(const tvmopt_form *form, const void *state, int slot, int64_t *addresses) {
+  const tvmopt_shape *shape = &((const tvmopt_header *)state)->shape;
+  size_t bytes = 8 * header_words(form), elements = (size_t)shape->rows * (size_t)shape->width;
+  for (const tvmopt_slot *each = form->slots; each < form->slots + slot; each++) {
+    if (addresses) *addresses++ = TVMOPT_ADDRESS((const char *)state + bytes);
+    bytes += PADDED((each->per == TVMOPT_PER_ELEMENT ? elements : (size_t)tvmopt_items(each, *shape)) * each->itemsize);
+  }
   return bytes;
 }
 
+size_t tvmopt_locate(const tvmopt_form *form, const void *state, int64_t *addresses) {
+  return offset_of(form, state, form->slot_count, addresses);
+}
+
+void *tvmopt_slot_in(const tvmopt_form *form, const void *state, int slot) {
+  return (char *)state + offset_of(form, state, slot, NULL);
+}
+
 size_t tvmopt_state_bytes(const tvmopt_form *form, size_t rows, size_t width) {
-  tvmopt_shape shape = tvmopt_new_shape(form, rows, width);
-  return tvmopt_shape_fits(form, shape, 0) ? tvmopt_size(tvmopt_offset(form, shape, form->slot_count)) : SIZE_MAX;
+  return state_size(form, tvmopt_new_shape(form, rows, width));
 }
 
 /* Each round is a bijection, so a change within one word always shows. */
@@ -36,13 +54,12 @@ void tvmopt_seal(const tvmopt_form *form, void *state) { ((tvmopt_header *)state
 /* The first release hashed nothing, so until its next step such a header can only be held to what it could be. */
 static int is_unsealed(const tvmopt_form *form, const void *state) {
   const tvmopt_header *head = state;
-  if (head->seal != form->identity || !tvmopt_shape_fits(form, head->shape, 0)) return 0;
+  if (head->seal != form->identity || head->shape.by_row >> 1 || state_size(form, head->shape) == SIZE_MAX) return 0;
   for (int i = sizeof *head / 8 + form->scalar_count; i < header_words(form); i++)
     if (((const uint64_t *)state)[i]) return 0;
   int blocked = 0;
   for (int i = 0; i < form->slot_count; i++) blocked |= form->slots[i].per == TVMOPT_PER_BLOCK;
-  return (blocked ? head->shape.by_row >> 1 == 0 : head->shape.by_row == form->by_row) &&
-         tvmopt_offset(form, head->shape, form->slot_count) <= PTRDIFF_MAX;
+  return blocked || head->shape.by_row == form->by_row;
 }
 
 static const tvmopt_handle *recognised(const tvmopt_handle *kernel, const void *state) {
@@ -62,7 +79,10 @@ int tvmopt_open(const tvmopt_handle **kernel, const void *state, size_t rows, si
   return TVMOPT_OK;
 }
 
-int tvmopt_first_items(const tvmopt_form *form, const double *hyper, int64_t *items) {
+int tvmopt_first_items(const tvmopt_handle *kernel, const void *given, int64_t *items) {
+  const tvmopt_form *form = kernel->form;
+  double *hyper = tvmopt_hyper_in(form, items);
+  kernel->read(given, hyper);
   for (const tvmopt_slot *slot = form->slots; slot < form->slots + form->slot_count; slot++)
     if (slot->source >= 0 && !tvmopt_in_domain(&form->domains[slot->source], hyper[slot->source]))
       return TVMOPT_BAD_HYPER;
@@ -76,17 +96,11 @@ void tvmopt_fill(const tvmopt_form *form, void *state, size_t rows, size_t width
   memcpy(tvmopt_scalars_in(state), form->scalars, 8 * form->scalar_count);
   tvmopt_seal(form, state);
   for (int i = 0; i < form->slot_count; i++) {
-    char *array = (char *)state + tvmopt_offset(form, head->shape, i);
+    char *array = tvmopt_slot_in(form, state, i);
     int size = form->slots[i].itemsize; /* every target is little-endian */
     for (int64_t j = items[i] ? tvmopt_items(&form->slots[i], head->shape) : 0; j--;)
       memcpy(array + j * size, &items[i], size);
   }
-}
-
-void tvmopt_read_clock(const tvmopt_form *form, void *state, int64_t step, double *clock) {
-  clock[TVMOPT_STEPS_TAKEN] = (double)step;
-  clock[TVMOPT_FRESH] = 0;
-  memcpy(clock + TVMOPT_SCALARS, tvmopt_scalars_in(state), 8 * form->scalar_count);
 }
 
 void tvmopt_write_clock(const tvmopt_form *form, void *state, int64_t *step, const double *clock) {
@@ -103,7 +117,7 @@ void *tvmopt_array(const tvmopt_handle *kernel, void *state, const char *name, s
   for (int i = 0; i < form->slot_count; i++) {
     if (strcmp(name, form->slots[i].name) != 0) continue;
     if (bytes) *bytes = (size_t)(tvmopt_items(&form->slots[i], head->shape) * form->slots[i].itemsize);
-    return (char *)state + tvmopt_offset(form, head->shape, i);
+    return tvmopt_slot_in(form, state, i);
   }
   return NULL;
 }

@@ -84,7 +84,7 @@ class Options:
     def new_states(self, layout: Layout, weight: Weight, values: np.ndarray) -> dict[str, Filled]:
         """In the entry's order. `values` is the weight's row of hyperparameters."""
         layout.check_shape(weight.shape, weight.label)
-        signature, items = self.rule.signature, {}
+        signature, items = self.rule.signature, dict[str, np.ndarray]()
         for state in layout.states:
             start = (
                 values[signature.columns[state.initial]] if isinstance(state.initial, str) else state.initial

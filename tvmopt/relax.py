@@ -67,7 +67,8 @@ def train_step(
     ]
     mod, gradient = _with_gradient(mod, loss, places, f"{name}_loss")
     builder, entry = relax.BlockBuilder(mod), f"tvmopt_{fingerprint(name, specs)}"
-    arrays = [*(filled for own in states for filled in own.values()), new_clocks(layouts)]
+    arrays: list[Filled | np.ndarray] = [filled for own in states for filled in own.values()]
+    arrays.append(new_clocks(layouts))
     types = _add_init(builder, f"{name}_init", arrays, values[0] if len(values) == 1 else values)
 
     numbered = itertools.count()

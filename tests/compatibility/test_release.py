@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm_ffi
 
 import tvmopt
 from tests.cli.conftest import cli  # noqa: F401
@@ -128,6 +129,36 @@ def test_an_old_bundle_with_narrow_state(release, tmp_path, cli, rng, monkeypatc
         checked = Checked(rule, checked.weight, {"lr": 0.05}, **storage)
         for _ in range(2):
             checked.step((np.array([8, 0, 8]), normal(rng, (3, 299), DTYPES[dtype])))
+
+
+def entries_of(folder):
+    [module] = json.loads((folder / "manifest.json").read_text())["modules"]
+    library = tvm_ffi.load_module(str(folder / module["file"]["name"]))
+    return {kernel["name"]: (library[kernel["name"]], kernel["entry"]) for kernel in module["kernels"]}
+
+
+def test_entries_take_the_released_arguments(release, tmp_path, rng):
+    rules, variants = ["adamax", "lion"], {"state": "8bit", "rows": True}
+    old = entries_of(release.build(rules, tmp_path / "old", **variants))
+    new = entries_of(tvmopt.build(rules, tmp_path / "new", **variants))
+    assert old.keys() == new.keys()
+    sizes = {"rows": 3, "width": 300, "blocks": 2, "count": 2}
+    for name, (released, entry) in old.items():
+        assert entry["tensors"] != new[name][1]["tensors"]
+        given = {
+            x["name"]: np.zeros([sizes.get(n, n) for n in x["shape"]], x["dtype"]) for x in entry["tensors"]
+        }
+        given |= {key: normal(rng, given[key].shape) for key in ("weight", "grad")}
+        given["hyper"][:] = list(entry["hyper"].values())
+        copies, scalars = {key: x.copy() for key, x in given.items()}, [0, 1, False][: len(entry["scalars"])]
+        assert released(*given.values(), *scalars) and new[name][0](*copies.values(), *scalars)
+        for key in {"weight", "out", "clock"} & given.keys():
+            np.testing.assert_allclose(copies[key], given[key], 1e-6, err_msg=name)
+        # Either may round a code the other way, and the state must read back.
+        assert released(*given.values(), *scalars) and new[name][0](*copies.values(), *scalars)
+        np.testing.assert_allclose(
+            copies["weight"], given["weight"], atol=given["hyper"][0] / 4, err_msg=name
+        )
 
 
 def test_an_old_cuda_bundle_on_the_emulator(release, tmp_path, cli, emulator):  # noqa: F811

@@ -18,7 +18,8 @@ from ..runtime.errors import InvalidTypeError, InvalidValueError
 
 
 class State(NamedTuple):
-    count: jax.Array  # int32: the steps taken, which schedules are given
+    # int32: the steps taken, which schedules are given. The name is optax's, and hides a tuple's method.
+    count: jax.Array  # type: ignore[assignment]
     clocks: jax.Array  # for each leaf, its step count and the rule's scalars: float64 bits in pairs of uint32
     arrays: dict[str, jax.Array]  # for each of the rule's states, those of all leaves end to end
 
@@ -69,7 +70,7 @@ class Packing:
             _expect(state.arrays[key], (sum(map(_padded, members)),), members[0].item.dtype, key)
 
     def unpacked(self, state: State) -> list[dict[str, jax.Array]]:
-        offsets, found = dict.fromkeys(self._members, 0), []
+        offsets, found = dict.fromkeys(self._members, 0), list[dict[str, jax.Array]]()
         for own in self._leaves:
             found.append(arrays := {})
             for name, filled in own.items():

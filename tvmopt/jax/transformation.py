@@ -98,6 +98,7 @@ class _Leaves:
     """
 
     def __init__(self, options: Options, params: Any, grads: Any = ..., mode: str = "dense") -> None:
+        self._tree: Any
         flat, self._tree = jax.tree.flatten_with_path(params)
         self._options, paths = options, [jax.tree_util.keystr(path) for path, _ in flat]
         self._weights = [_array(leaf, f"params{path}") for path, (_, leaf) in zip(paths, flat, strict=True)]
@@ -153,7 +154,7 @@ class _Leaves:
             call.Call(self._target, (*written, len(operands)), tuple(scalars.values())),
             [*operands, state.clocks, self._hyper.table(state.count)],
         )
-        stepped = True
+        stepped: Any = True
         if scalars["skip_nonfinite"] or any(x.skips for x in self._options.rule.signature.hypers.values()):
             stepped = (clocks[0, Clock.STEP] != state.clocks[0, Clock.STEP]).any()
             count = jnp.where(stepped, count, state.count)

@@ -184,11 +184,11 @@ TITLES = {
 
 
 def all_cases() -> list[Case]:
-    """Each also meets the last release, if that had its rule."""
+    """Each also meets the last release, if that had its rule, except those that repeat another's kernel."""
     groups = _rules, _narrow, _eight_bit, _lists, _rows, _adapter, _definitions, _scaling
     return [
         replace(case, rivals=[*case.rivals, Rival(RELEASE, case.over_release)])
-        if case.rule in registry.RESERVED
+        if case.rule in registry.RESERVED and not case.name.startswith(("te/", "scale/"))
         else case
         for group in groups
         for case in group()

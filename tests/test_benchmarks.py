@@ -55,7 +55,7 @@ def test_the_goals_meet_the_last_release_and_no_heavy_peer(capsys):
     listed = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert listed["narrow/adamw-8bit"] == f"bare loop, torch fused, {RELEASE}"
     assert {"8bit/lion", "8bit/sgd", "list/500"} <= listed.keys()
-    assert all(RELEASE in rivals for rivals in listed.values())
+    assert all(RELEASE in rivals for name, rivals in listed.items() if name != "scale/tensors")
 
 
 def test_the_report_names_the_cases_that_are_slower_than_the_release():

@@ -13,23 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from ..abi.formats import BLOCK, ITEMSIZE
-from ..abi.job import FLAT_WIDTH, Clock, GateWord
+from ..abi.formats import ITEMSIZE
 from ..abi.passes import Phase
 from ..abi.signature import Signature
 from ..abi.spec import Layout, Spec
-from ..arrays.views import CPU, CUDA, numpy_dtype
+from ..arrays.views import CPU, CUDA
 from ..bundles import contents
 from ..bundles.bundle import Bundle, BundledRule, Module
 from ..devices import device_for
-from ..devices.base import Buffer, Device, LoadedKernel
+from ..devices.base import LoadedKernel
 from ..devices.machine import Requirements
 from ..errors import BuildError, DeviceError, FormatError
 from ..files import replacing
 from ..process.cpus import default_threads
-from ..step.settings import Settings
-from ..step.table import Job, job_table
-from .scratch import options_for
+from .workload import CACHE_LINE, SPREAD, Scratch, Shapes
 
 TIMES, TIMES_KIND, TIMES_FORMAT = "times.json", "tvmopt times", 1
 ROUND = "tuning round of "  # starts the `source` of each schedule in a round's bundle; a digest follows
@@ -41,11 +38,8 @@ SHARES = {"large": 6, "small": 3, "24k": 1, "48k": 1, "96k": 1}  # of each workl
 FEW_TURNS, TRIAL_TURNS, SHARE_TURNS, FINAL_TURNS = 3, 5, 21, 49
 _SHORTEST = 5e-4  # seconds that a timing must last
 _AWKWARD = [(1, 1), (1, 7), (3, 21), (1, 257), (5, 200), (3, 1367), (29, 565), (1021, 131)]
-_SPREAD = 4  # a row gradient names one row in this many
-_LINE = 64
 
 Progress = Callable[[str, int, int], None]
-Shapes = Sequence[tuple[int, int]]
 
 
 class Station:
@@ -65,7 +59,7 @@ class Station:
         # A small board must hold this twice: for the kernel and for its bare loop.
         self.footprint = min(self.footprint, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
 
-    def run(self, kernel: LoadedKernel, scratch: "Scratch", phases: int, threads: int, calls: int) -> float:
+    def run(self, kernel: LoadedKernel, scratch: Scratch, phases: int, threads: int, calls: int) -> float:
         """The seconds that one of `calls` steps takes."""
         launcher = self.device.launcher(kernel, scratch.table)
         gate = scratch.gate.address if phases & Phase.NORM else 0
@@ -87,82 +81,13 @@ def cpu_name() -> str:
     return " ".join(words) or "unnamed CPU"
 
 
-class Scratch:
-    """Made-up tensors and their job table. `shapes` are the gradients'."""
-
-    def __init__(self, device: Device, signature: Signature, layout: Layout, shapes: Shapes) -> None:
-        self._device, self._random, spec = device, np.random.default_rng(0), layout.spec
-        self._contents: dict[Buffer, Callable[[], np.ndarray]] = {}
-        listed, width = np.array(shapes).T
-        count, sparse = listed * width, spec.mode == "rows"
-        height = listed * _SPREAD if sparse else listed
-        size, line = height * width, width if sparse or layout.by_row else np.full_like(width, FLAT_WIDTH)
-        items = {
-            "element": size,
-            "row": height,
-            "column": width,
-            "block": -(-size // line) * -(-line // BLOCK),
-        }
-        clock = np.array([0.0] * Clock.SCALARS + [initial for _, initial in layout.scalars])
-        # Small weights, so that even 16-bit ones show a step.
-        weights = self._filled(size, self._noise(0.01, spec.dtype))
-        grads = self._filled(count, self._noise(1, spec.grad_dtype))
-        slots = [self._filled(items[slot.per], np.zeros(1, numpy_dtype(slot.dtype))) for slot in layout.slots]
-        clocks, streams = self._own([clock] * len(shapes)), self._random.integers(1 << 62, size=len(shapes))
-        jobs = [
-            Job(count[i], line[i], weights[i], grads[i], clocks[i], streams[i], [slot[i] for slot in slots])
-            for i in range(len(shapes))
-        ]
-        for job, n in zip(jobs, listed, strict=True) if sparse else ():
-            job.lists = self._own([self._random.permutation(n * _SPREAD)[:n], np.arange(n), np.full(n, -1)])
-        self.table, self._partials = job_table(device, layout, jobs, len(jobs))
-        hypers = slice(layout.hyper_column, layout.hyper_column + signature.width)
-        self.table.view(np.float64)[:, hypers] = _hyperparameters(signature, spec)
-        gate = np.zeros(GateWord.SIZE)
-        gate[[GateWord.MAX_NORM, GateWord.UNSCALE]] = math.inf, 1
-        self.gate = self._buffer(gate.nbytes, lambda: gate)
-        self.reset()
-
-    def _noise(self, scale: float, dtype: str) -> np.ndarray:
-        return (scale * self._random.standard_normal(4099)).astype(numpy_dtype(dtype))
-
-    def _buffer(self, nbytes: int, content: Callable[[], np.ndarray]) -> Buffer:
-        self._contents[buffer := self._device.allocate(nbytes)] = content
-        return buffer
-
-    def _filled(self, items: np.ndarray, pattern: np.ndarray) -> list[int]:
-        """The address of an array for each job, filled with `pattern`. The gaps show a stray write."""
-        spans = (items * pattern.itemsize // _LINE + 2) * _LINE
-        total = int(spans.sum())
-        repeated = np.resize(pattern, max(pattern.size, 4096))
-        buffer = self._buffer(total, lambda: np.resize(repeated, total // pattern.itemsize))
-        return (buffer.address + np.cumsum(spans) - spans).tolist()
-
-    def _own(self, arrays: Sequence[np.ndarray]) -> list[int]:
-        whole, spans = np.concatenate(arrays), np.array([array.nbytes for array in arrays])
-        return (self._buffer(whole.nbytes, lambda: whole).address + np.cumsum(spans) - spans).tolist()
-
-    def reset(self) -> None:
-        for buffer, content in self._contents.items():
-            self._device.write(buffer, content().view(np.uint8))
-
-    def read(self) -> bytes:
-        return b"".join(self._device.read(buffer).tobytes() for buffer in self._contents)
-
-
-def _hyperparameters(signature: Signature, spec: Spec) -> np.ndarray:
-    """The defaults, except where the kernel's switches say otherwise."""
-    options = {name: x for name, x in options_for(signature, spec, {}).items() if name in signature.options}
-    return Settings(signature, [0], options).values({})
-
-
 def _workloads(layout: Layout, footprint: int) -> dict[str, Shapes]:
     """The sizes in the middle decide when threads pay."""
     spec, width = layout.spec, 64 if layout.spec.mode == "rows" else 256
     arrays = [spec.dtype, spec.grad_dtype, *(slot.dtype for slot in layout.slots if slot.per == "element")]
     height = footprint // sum(ITEMSIZE[dtype] for dtype in arrays) // width
     return {
-        "large": [(height // _SPREAD if spec.mode == "rows" else height, width)],
+        "large": [(height // SPREAD if spec.mode == "rows" else height, width)],
         "small": [(1024 // width, width)] * 500,
         **{f"{size}k": [(size * 1024 // width, width)] for size in (24, 48, 96)},
     }
@@ -267,7 +192,7 @@ class Rig:
         """Its fastest build, its arrays, and the large workload's bytes over theirs, which is near 1."""
         kernels = [module.kernel(spec) for module, spec in self._bare]
         own, bare = (contents.moved_bytes(kernel.layout) for kernel in (self._default.kernel, kernels[0]))
-        [(height, width)], items = self._shapes["large"], _LINE // ITEMSIZE[kernels[0].layout.spec.dtype]
+        [(height, width)], items = self._shapes["large"], CACHE_LINE // ITEMSIZE[kernels[0].layout.spec.dtype]
         bare_width = items * max(1, round(width * own / bare / items))
         work = self._prepared(kernels[0], _signature(*self._bare[0]), [(height, bare_width)])
         seconds = self._turns([(kernel, work) for kernel in kernels], TRIAL_TURNS)

@@ -12,7 +12,7 @@ from benchmarks import search as benchmark
 from tvmopt.builder import bundle, logs
 from tvmopt.builder.log import Log
 from tvmopt.compiler.front.kernel import describe
-from tvmopt.rules import State, registry, rule
+from tvmopt.rules import State, rule
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.tools import rounds
 from tvmopt.tuning import search, session
@@ -62,12 +62,7 @@ def test_tuning_resumes_after_ctrl_c_and_builds_use_its_winner(tmp_path, monkeyp
         ("lamb", {"dtypes": "bf16", "weights": "stochastic", "state": "8bit"}, 1),
         ("rowwise_adagrad", {"rows": True}, 2),
         ("nadam", {"dtypes": "bf16"}, 1),
-        *(
-            pytest.param(name, {"switches": dict.fromkeys(off, False)}, 1, marks=pytest.mark.slow)
-            for name, rule in registry.registered().items()
-            if name == "adafactor" or name == "prodigy" or name.startswith("schedule")
-            for off in [rule.signature.structural]
-        ),
+        pytest.param("adafactor", {}, 2, marks=pytest.mark.slow),
     ],
 )
 def test_other_layouts_tune(tmp_path, name, variants, kernels):

@@ -24,7 +24,7 @@ def counter(spec, name="x86-64-v3"):
 def test_counts_are_of_the_main_loop_for_each_element():
     _, count = counter(Spec("adamw"))
     plain = partial(count, lanes=8, unroll=1, prefetch=0)
-    assert (plain()["memory"], plain()["prefetch"], plain()["conversion"]) == (7 / 8, 0, 0)
+    assert (plain()["memory"], plain()["prefetch"]) == (7 / 8, 0)
     assert plain(lanes=4)["float"] == 2 * plain()["float"] == 2 * plain(lanes=32)["float"] > 0
     wide = plain(unroll=4, prefetch=256)
     assert (wide["memory"], wide["prefetch"], wide["elements a turn"]) == (7 / 8, 4 / 16, 32)

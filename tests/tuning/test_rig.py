@@ -13,8 +13,9 @@ from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.bundles.contents import moved_bytes
 from tvmopt.runtime.tools import rounds
 from tvmopt.tuning.bare import bare_loop
+from tvmopt.tuning.task import Builder, Task
 
-from .support import SPACE
+from .support import HOST, SPACE
 
 SPLIT = Spec("sgd", **BF16, weights="split")
 
@@ -67,3 +68,15 @@ def test_a_bare_loop_has_the_kernels_mix_of_reads_and_writes(spec, updated):
     bare = bare_loop(describe(registry.find(spec.rule), spec).layout)
     assert (moved_bytes(bare.layout), bare.spec.mode) == (8 * updated + 4, spec.mode)
     assert registry.names() == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, rule in registry.registered().items() if rule.built_in])
+def test_every_rules_default_gives_the_unscheduled_bits(name, tmp_path):
+    """Otherwise it can't be tuned."""
+    task = Task(registry.find(name), Spec(name), HOST, tmp_path)
+    if task.kernel.layout.workspace:
+        pytest.skip("only the tile of its products is tuned")
+    modules = map(Builder(task, tmp_path).module, (task.space.default, task.space.unscheduled))
+    rig = rounds.Rig(rounds.Station(HOST.requires, 1), task.spec, *modules)
+    assert any(rig._expected) and rig._is_right(rig._default)

@@ -11,6 +11,7 @@ from benchmarks import retune
 from benchmarks import search as benchmark
 from tvmopt.builder import bundle, logs
 from tvmopt.builder.log import Log
+from tvmopt.builder.space import Space
 from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import State, rule
 from tvmopt.runtime.abi.spec import Spec
@@ -108,18 +109,22 @@ def miscompile(monkeypatch):
     return sabotage
 
 
+def first_candidates(count):
+    return Task(scaled(2), Spec("own"), HOST, logs.user_folder()).search.propose([], count)
+
+
 def test_wrong_and_unbuildable_candidates_never_win(tmp_path, miscompile):
-    wrong, unbuildable, right = search.Search(SPACE, None).propose([], 3)
+    wrong, unbuildable, right = first_candidates(3)
     miscompile([wrong], unbuildable)
     [result] = tvmopt.tune(scaled(2), trials=3, logs=tmp_path)
     log = read_log(result)
     assert [trial.get("error") for trial in log["trials"]] == [rounds.WRONG, "the compiler gave up", None]
-    assert result["failed"] == 2 and SPACE.build(log["winner"]["knobs"]) in (right, SPACE.default)
+    assert result["failed"] == 2 and Space(HOST).build(log["winner"]["knobs"]) in (right, SPACE.default)
 
 
 @pytest.mark.parametrize("message", ["no candidate for own_f32 was measured", "the default schedule"])
 def test_a_run_that_measured_nothing_is_an_error(tmp_path, miscompile, message):
-    miscompile(search.Search(SPACE, None).propose([], 1) if "candidate" in message else [SPACE.default])
+    miscompile(first_candidates(1) if "candidate" in message else [SPACE.default])
     with pytest.raises(tvmopt.BuildError, match=message):
         tvmopt.tune(scaled(2), trials=1, logs=tmp_path)
     assert not list(tmp_path.rglob("*.json"))

@@ -43,7 +43,8 @@ class _Loop:
 
     @property
     def elements(self) -> int:
-        return max(self.items.values(), default=0)
+        """By the stores, if there are any: an item may be loaded twice."""
+        return max((count for (_, stored), count in self.items.items() if stored == self.writes), default=0)
 
     @property
     def writes(self) -> bool:

@@ -57,8 +57,8 @@ def answers_file(bundle: Bundle) -> Path:
 
 
 def state_bytes(layout: Layout) -> float:
-    """For each element. A state of whole rows counts as nothing."""
-    shares = {"element": 1, "block": 1 / BLOCK, "row": 0}
+    """For each element. A state of whole rows or columns counts as nothing."""
+    shares = {"element": 1, "block": 1 / BLOCK, "row": 0, "column": 0}
     return sum(ITEMSIZE[slot.dtype] * shares[slot.per] for slot in layout.slots)
 
 

@@ -104,6 +104,7 @@ def symbols(path, *flags):
     return {line for line in listing.split() if not line.endswith(":")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "form", "start", "compilers_own"),
     [

@@ -20,12 +20,12 @@ from tvmopt.schedules import cpu
 _PLAIN = Spec("sgd")
 _QEMU = {"x86_64": "qemu-x86_64", "aarch64": "qemu-aarch64", "armv7l": "qemu-arm", "riscv64": "qemu-riscv64"}
 BOARD = Path(__file__).with_name("board")
-# For each core: QEMU's board, where its flash and its RAM start, and the rate of its SysTick in MHz.
+# For each core: QEMU's board, the addresses of its vectors, code and RAM, and its SysTick's rate in MHz.
 BOARDS = {
-    "cortex-m4": ("mps2-an386", 0, 0x20000000, 25),
-    "cortex-m7": ("mps2-an500", 0, 0x20000000, 25),
-    "cortex-m33": ("mps2-an505", 0x10000000, 0x38000000, 20),
-    "cortex-m55": ("mps3-an547", 0, 0x21000000, 32),
+    "cortex-m4": ("mps2-an386", 0, 0x400, 0x20000000, 25),
+    "cortex-m7": ("mps2-an500", 0, 0x400, 0x20000000, 25),
+    "cortex-m33": ("mps2-an505", 0x10000000, 0x10000400, 0x38000000, 20),
+    "cortex-m55": ("mps3-an547", 0, 0x1000000, 0x21000000, 32),
 }
 BOARDS["cortex-m33-softfp"] = BOARDS["cortex-m33"]
 
@@ -49,9 +49,10 @@ def linker(target):
     """The command that compiles and links a program. On a board it has stdio, malloc and board/board.h."""
     if target not in BOARDS:
         return [compiler(target)]
-    _, flash, ram, megahertz = BOARDS[target]
+    _, boot, flash, ram, megahertz = BOARDS[target]
     start = [f"-I{BOARD}", f"-DBOARD_MHZ={megahertz}", BOARD / "start.c", "-nostartfiles"]
-    memory = [f"-Wl,--defsym=flash={flash},--defsym=ram={ram},--gc-sections", f"-T{BOARD / 'link.ld'}"]
+    addresses = f"-Wl,--defsym=boot={boot},--defsym=flash={flash},--defsym=ram={ram}"
+    memory = [addresses, "-Wl,--gc-sections", f"-T{BOARD / 'link.ld'}"]
     flags = targets.find(target).platform.flags
     return [compiler(target), *flags, "--specs=rdimon.specs", *start, *memory]
 

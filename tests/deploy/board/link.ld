@@ -1,11 +1,13 @@
-/* The symbols flash and ram come from the command line. */
+/* The symbols boot, flash and ram come from the command line. */
 MEMORY {
-  FLASH : ORIGIN = flash, LENGTH = 512K
+  BOOT : ORIGIN = boot, LENGTH = 1K
+  FLASH : ORIGIN = flash, LENGTH = 2M
   RAM : ORIGIN = ram, LENGTH = 4M
 }
 ENTRY(reset)
 SECTIONS {
-  .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > FLASH
+  .vectors : { KEEP(*(.vectors)) } > BOOT
+  .text : { *(.text*) *(.rodata*) } > FLASH
   .ARM.exidx : { *(.ARM.exidx*) } > FLASH
   .data : ALIGN(8) { data_start = .; *(.data*) . = ALIGN(8); data_end = .; } > RAM AT > FLASH
   .bss : { *(.bss*) *(COMMON) . = ALIGN(8); end = .; } > RAM

@@ -178,8 +178,13 @@ class Entry(_ReportingDict):
 
     def saved(self) -> dict[str, Any]:
         """What a checkpoint needs. Without a count it would be taken to have stepped."""
-        present, count = contents(self), self.count
-        if count is not None and present.get("step", None if self.lists_count or count else count) is count:
+        present = contents(self)
+        if self.count is None:
+            return present
+        count: torch.Tensor = self.count
+        if not (self.lists_count or count):
+            present.setdefault("step", count)
+        if present.get("step") is count:
             # Keeping a copy of a GPU's count up to date would make every step wait.
             present["step"] = (self.watch.counts if count.is_cpu else Counts()).lend(count)
         return present

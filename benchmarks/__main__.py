@@ -25,6 +25,7 @@ from benchmarks.measure import Result, measure
 from tvmopt.runtime.tools.rounds import cpu_name
 
 PACKAGES = ["apache-tvm", "torch", "deepspeed", "jax", "optax", "bitsandbytes", "torchao"]
+PACKAGES += ["prodigyopt", "schedulefree", "transformers"]
 
 
 def _parser() -> argparse.ArgumentParser:

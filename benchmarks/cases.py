@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 import tvmopt
+from benchmarks import recent
 from benchmarks.contestants import TORCH_CLASSES
 from benchmarks.release import RELEASE
 from benchmarks.workloads import Dense, Network, Table, Workload, gpt2_shapes
@@ -67,6 +68,7 @@ class Case:
     stated_bytes: float | None = None  # a parameter, with its weight and gradient
     many_tensors: bool = False  # so many that the bookkeeping for each can be measured
     over_release: float = 1.0  # the target against the last release
+    idle_steps: int = 0  # before the first that moves the weights
 
 
 def _memory(target: float = 0, bare: float = 0) -> list[Rival]:
@@ -87,8 +89,25 @@ def _rule(rule: str) -> Case:
 
 
 def _rules() -> Iterator[Case]:
-    yield from (_rule(rule) for rule in tvmopt.list_rules() if rule not in NOT_ELEMENTWISE)
+    yield from (_rule(rule) for rule in tvmopt.list_rules() if rule in registry.RESERVED - NOT_ELEMENTWISE)
     yield replace(_rule("sgd"), name="rule/sgd-momentum", hypers={"lr": 1e-3, "momentum": 0.9})
+
+
+def _recent() -> Iterator[Case]:
+    for rule, entry in recent.RULES.items():
+        rivals = [Rival("reference", entry.target)] if entry.reference else []
+        rivals.append(Rival(BARE_LOOP, recent.ONE_PASS if entry.one_pass else 0))
+        source = partial(Dense, [entry.shape])
+        stated = 8 if entry.shape == recent.MATRIX else None  # so no state or temporary of the weight's size
+        yield Case(
+            f"recent/{rule}",
+            source,
+            rivals,
+            rule,
+            entry.hypers,
+            stated_bytes=stated,
+            idle_steps=entry.idle_steps,
+        )
 
 
 def _narrow() -> Iterator[Case]:
@@ -173,6 +192,7 @@ def _scaling() -> Iterator[Case]:
 # Keyed by the first part of a case's name.
 TITLES = {
     "rule": "Element-wise rules: float32, 2^25 elements",
+    "recent": "Newer rules against their references: float32, 2^25 elements",
     "narrow": "Narrow formats: bfloat16 weights, 2^25 elements",
     "8bit": "Other rules with 8-bit state: stochastic bfloat16 weights, 2^25 elements",
     "list": "AdamW on lists: GPT-2 small's shapes, and 500 tensors of 1,024",
@@ -185,7 +205,7 @@ TITLES = {
 
 def all_cases() -> list[Case]:
     """Each also meets the last release, if that had its rule, except those that repeat another's kernel."""
-    groups = _rules, _narrow, _eight_bit, _lists, _rows, _adapter, _definitions, _scaling
+    groups = _rules, _recent, _narrow, _eight_bit, _lists, _rows, _adapter, _definitions, _scaling
     return [
         replace(case, rivals=[*case.rivals, Rival(RELEASE, case.over_release)])
         if case.rule in registry.RESERVED and not case.name.startswith(("te/", "scale/"))

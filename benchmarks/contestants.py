@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import tvmopt
-from benchmarks import release
+from benchmarks import recent, release
 
 Params = Sequence[torch.Tensor]
 
@@ -65,6 +65,14 @@ def torch_default(params: Params, rule: str, max_grad_norm: float | None = None,
     if max_grad_norm is None:
         return Stepper(optimizer.step)
     return Stepper(lambda: (torch.nn.utils.clip_grad_norm_(params, max_grad_norm), optimizer.step()))
+
+
+def reference(params: Params, rule: str, **options: Any) -> Stepper:
+    """The class that a newer rule stands in for."""
+    module, name = str(recent.RULES[rule].reference).split(":")
+    optimizer = _optimizer(module, name, params, **options)
+    getattr(optimizer, "train", lambda: None)()
+    return Stepper(torch.no_grad()(optimizer.step))
 
 
 def torch_compiled(params: Params, rule: str, **options: Any) -> Stepper:
@@ -133,6 +141,7 @@ CONTESTANTS: dict[str, Callable[..., Stepper]] = {
     "tvmopt": ours,
     "tvmopt.torch": adapter,
     release.RELEASE: released,
+    "reference": reference,
     "torch": torch_default,
     "torch fused": partial(torch_default, fused=True),
     "torch.compile": torch_compiled,

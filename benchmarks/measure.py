@@ -73,7 +73,8 @@ def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner]:
     options = {**case.hypers, **own.get(name, {})}
     stepper = CONTESTANTS[name](workload.params, case.rule, **options)
     workload.new_gradients()
-    stepper.step()
+    for _ in range(1 + case.idle_steps):
+        stepper.step()
     if not workload.stepped(stepper.weights() if stepper.weights else workload.params):
         raise RuntimeError(f"{name} did not update every weight")
 

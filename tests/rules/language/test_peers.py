@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -22,15 +23,20 @@ PEERS = {
     "transformers.adafactor": ("transformers.optimization:Adafactor", {}),
     "prodigy": ("prodigyopt:Prodigy", {}),
     "schedule_free_adamw": ("schedulefree:AdamWScheduleFree", {}),
-    "adopt": ("timm.optim:Adopt", {}),
-    "cautious_adamw": ("timm.optim:AdamWLegacy", {"caution": True}),
-    "lars": ("timm.optim:Lars", {}),
+    "adopt": ("timm.optim.adopt:Adopt", {}),
+    "cautious_adamw": ("timm.optim.adamw:AdamWLegacy", {"caution": True}),
+    "lars": ("timm.optim.lars:Lars", {}),
 }
 HEAVY = [pytest.mark.slow, pytest.mark.heavy]
 
 
 def peer(rule):
     module, name = PEERS[rule][0].split(":")
+    if module.startswith("timm") and importlib.util.find_spec("timm"):
+        for package in ("timm", "timm.optim"):  # not run, since they would import torchvision
+            sys.modules.setdefault(
+                package, importlib.util.module_from_spec(importlib.util.find_spec(package))
+            )
     return getattr(pytest.importorskip(module), name)
 
 

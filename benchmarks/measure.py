@@ -15,7 +15,7 @@ from benchmarks.cases import BARE_LOOP, FLOOR, Case, Rival
 from benchmarks.contestants import CONTESTANTS, Stepper
 from benchmarks.release import RELEASE
 from benchmarks.timing import Runner, interleave
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Dense, Workload
 
 OURS = "ours"
 
@@ -112,6 +112,8 @@ def measure(case: Case, rounds: int) -> Result:
             except Exception as error:  # missing, failing to build, or not stepping: the others still count
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
+    if case.stated_bytes:  # the compiler's own memory is not the optimizer's
+        _start(case, case.ours, Dense([(2,) * workload.params[0].ndim], case.dtype))
     before = _restart_peak()
     stepper, runners[OURS] = _start(case, case.ours, workload)
     weight_bytes = workload.elements * case.dtype.itemsize

@@ -1,6 +1,5 @@
 """The CPU functions of a kernel. `glue/steps.c` calls them, segment by segment, from any thread."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +14,12 @@ from ..stages import coefficients, swap
 from ..stages.coefficients import Job
 from ..stages.columns import compute_columns
 from ..stages.element import Element
-from ..stages.lines import Line, Place, stretches
 from ..stages.start import first_items, widened
-from ..stages.sums import Reader, partial_sums
+from ..stages.sums import partial_sums
 from ..stages.update import updating
 from ..targets import Target
 from .grouping import group
-from .sweeps import prefetch_rows, update_line
+from .sweeps import prefetch_rows, reader, update_line
 
 
 def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
@@ -49,16 +47,6 @@ def _lowering(kernel: Kernel, knobs: Knobs, target: Target) -> Lowering:
         byte_codes=knobs.encoding > 0,
         shuffle_halves=bool(knobs.shuffle) or "avx512bw" not in target.requires.features,
     )
-
-
-def _read(line: Line, body: Callable[[Place], None]) -> None:
-    code = line.start.code
-    for begin, lanes in stretches(code.value(0, "int64"), line.length, _READER.lanes):
-        with code.loop(begin, line.length, lanes) as offset:
-            body(Place(line, offset, lanes, line.scales(offset)))
-
-
-_READER = Reader((16, 1), _read)
 
 
 @dataclass
@@ -96,7 +84,7 @@ class _Writer:
     def columns(self) -> None:
         table, count, _ = self.code.parameters("table", "count", "gate")
         with self.code.loop(0, count) as index:
-            compute_columns(self._job(table, index), _READER, self.step.stage)
+            compute_columns(self._job(table, index), reader(self.knobs), self.step.stage)
 
     def aim(self) -> None:
         table, count, training = self.code.parameters("table", "count", "gate")
@@ -106,7 +94,7 @@ class _Writer:
     def swap(self) -> None:
         job, begin, end, _ = self._segment()
         with self.code.when(job.active()):
-            swap.swap(job, _READER, self.code.loop(begin, end))
+            swap.swap(job, reader(self.knobs), self.code.loop(begin, end))
 
     def _segment(self) -> tuple[Job, Value, Value, Array]:
         address, begin, end, partials = self.code.parameters("job", "begin", "end", "partials")
@@ -116,7 +104,7 @@ class _Writer:
         job, begin, end, partials = self._segment()
         with self.code.when(job.active()) if self.step.stage else nullcontext():
             for place, total in partial_sums(
-                Element(job), _READER, self.step, self.code.loop(begin, end)
+                Element(job), reader(self.knobs), self.step, self.code.loop(begin, end)
             ).items():
                 partials.store(place, total)
 
@@ -132,5 +120,5 @@ class _Writer:
                     prefetch_rows(element, number, last, self.knobs)
                 with lines.updates(number) as line:
                     line.hold_gradient(min(64, 2 * self.knobs.lanes))
-                    with updating(element, _READER, line):
+                    with updating(element, reader(self.knobs), line):
                         update_line(element, line, self.knobs)

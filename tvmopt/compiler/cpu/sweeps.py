@@ -11,11 +11,13 @@ from ...schedules.cpu import Knobs
 from ..formats import noise
 from ..ir.emit import Array, Cell, Value
 from ..stages.element import Element
-from ..stages.lines import Line, Place, stretches
+from ..stages.lines import MEMORY, Access, Line, Place, stretches
+from ..stages.sums import Reader
 from ..stages.update import Block, Sweep
 
 _BURST = 32  # rows
 _CACHE_LINE = 64
+_READ_LANES = (16, 1)
 _TAIL_LANES = 8
 _ROW_PREFETCH_ELEMENTS = 256  # past these, the hardware has seen the stream
 
@@ -80,6 +82,32 @@ class _Range:
                     array.prefetch(start + offset + (ahead + step), self.knobs.locality)
 
 
+@dataclass
+class _Prefetching(Access):
+    """A pass that only reads needs few of the arrays, so it prefetches those that it loads."""
+
+    knobs: Knobs
+
+    def load(self, place: Place, column: int) -> Value:
+        array = place.line.arrays[column]
+        ahead = 4 * self.knobs.prefetch // np.dtype(array.dtype).itemsize
+        array.prefetch(place.line.start_in(column) + place.offset + ahead, self.knobs.locality)
+        return super().load(place, column)
+
+
+def reader(knobs: Knobs) -> Reader:
+    """Its widths are fixed, since they decide the order of sums."""
+
+    def read(line: Line, body: Callable[[Place], None]) -> None:
+        code = line.start.code
+        for begin, lanes in stretches(code.value(0, "int64"), line.length, _READ_LANES):
+            access = _Prefetching(knobs) if knobs.prefetch and lanes > 1 and not line.lines.sparse else MEMORY
+            with code.loop(begin, line.length, lanes) as offset:
+                body(Place(line, offset, lanes, line.scales(offset), access))
+
+    return Reader(_READ_LANES, read)
+
+
 def prefetch_rows(element: Element, number: Value, last: Value, knobs: Knobs) -> None:
     """Of listed rows, those that come some way after line `number`."""
     code, lines = element.code, element.lines
@@ -105,4 +133,8 @@ def _per_cache_line(array: Array) -> int:
 
 def _streams(line: Line) -> Iterator[tuple[Array, Value]]:
     """The arrays with an item for each element, and where the line starts in them."""
-    return ((line.arrays[column], line.start_in(column)) for column in line.lines.streams)
+    return (
+        (line.arrays[column], line.start_in(column))
+        for column in line.lines.streams
+        if column not in line.lines.idle
+    )

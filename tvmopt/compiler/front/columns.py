@@ -10,9 +10,7 @@ _SWEEPS = {op for op, (_, passes) in REDUCTIONS.items() if passes}
 
 def needed_means(trace: Trace, roots: Iterable[Node]) -> list[Node]:
     """The row means that a sweep must know to evaluate `roots`."""
-    needed = set(roots)
-    for node in reversed(trace.nodes):
-        needed.update(node.args if node in needed and Axes.ROWS in node.axes else ())
+    needed = trace.needed(roots)
     return [node for node in trace.means if node in needed]
 
 

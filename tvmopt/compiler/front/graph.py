@@ -160,6 +160,27 @@ class Trace:
     def means(self) -> list[Node]:
         return [node for node in self.nodes if node.op == "row_mean"]
 
+    def needed(self, roots: Iterable[Node]) -> set[Node]:
+        """What a sweep over the elements reads or computes to evaluate `roots`."""
+        needed = set(roots)
+        for node in reversed(self.nodes):
+            needed.update(node.args if node in needed and Axes.ROWS in node.axes else ())
+        return needed
+
+    def changes_when(self, state: str) -> Node | None:
+        """For a state that a step leaves alone unless something holds for its whole tensor, that condition."""
+        node = self.states[state]
+        kept = node.op == "select" and (node.args[2].op, node.args[2].key) == ("state", state)
+        return node.args[0] if kept and node.args[0].per_tensor else None
+
+    @cached_property
+    def idle_states(self) -> list[str]:
+        """Those that the update neither reads nor, on most steps, writes."""
+        seldom = [name for name in self.states if self.changes_when(name)]
+        roots = [x.args[1] if name in seldom else x for name, x in self.states.items()]
+        read = {node.key for node in self.needed([self.amount, self.weight, *roots]) if node.op == "state"}
+        return [name for name in seldom if name not in read]
+
     @cached_property
     def operations(self) -> set[str]:
         return {node.op for node in self.nodes}

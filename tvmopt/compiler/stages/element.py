@@ -88,10 +88,8 @@ class Element:
 
     def _when_changed(self, name: str, place: Place) -> AbstractContextManager[None]:
         """Spares the write of a state that most steps leave alone. Registers are always written back."""
-        node = self.trace.states[name]
-        kept = node.op == "select" and (node.args[2].op, node.args[2].key) == ("state", name)
-        if kept and node.args[0].per_tensor and place.access is MEMORY:
-            return self.code.when(self._coefficients[node.args[0]])
+        if (condition := self.trace.changes_when(name)) and place.access is MEMORY:
+            return self.code.when(self._coefficients[condition])
         return nullcontext()
 
     def block_coding(self, name: str, scale_byte: Value, line: Line, start: Value) -> Coding:

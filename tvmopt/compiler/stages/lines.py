@@ -148,6 +148,7 @@ class Lines:
         dtypes |= {Column.OUT: self.spec.grad_dtype} if self.spec.mode == "out" else {}
         # The columns of the arrays with an item for each element, and of those whose scales are the next.
         self.streams = [*dtypes, *(column for column, slot in slots.items() if slot.per == "element")]
+        self.idle = [self.columns[name] for name in job.kernel.trace.idle_states]  # not worth a prefetch
         self.blocked = [self.columns[state.name] for state in layout.states if state.form.blocked]
         dtypes |= {column: slot.dtype for column, slot in slots.items()}
         self.arrays = {

@@ -78,7 +78,8 @@ def test_every_rules_8bit_states_may_be_pruned_in_a_copy(rule):
     train(first)
     opt, before = copy.deepcopy(first), values(first)
     [p] = held(opt)
-    pruned = {name: x[4:] for name, x in before.items() if x.shape[:1] == (32,) and name != "weight_master"}
+    unpruned = "weight_master", "exp_avg_sq_col"
+    pruned = {name: x[4:] for name, x in before.items() if x.shape[:1] == (32,) and name not in unpruned}
     replace_weight(opt, p.data[4:].clone(), anew=False)
     for name in pruned:
         opt.state[p][name] = opt.state[p][name][4:]

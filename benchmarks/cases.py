@@ -98,7 +98,9 @@ def _recent() -> Iterator[Case]:
         rivals = [Rival("reference", entry.target)] if entry.reference else []
         rivals.append(Rival(BARE_LOOP, recent.ONE_PASS if entry.one_pass else 0))
         source = partial(Dense, [entry.shape])
-        stated = 8 if entry.shape == recent.MATRIX else None  # so no state or temporary of the weight's size
+        stated = (
+            8.25 if entry.shape == recent.MATRIX else None
+        )  # so no state or temporary of the weight's size
         yield Case(
             f"recent/{rule}",
             source,

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, Checked, normal
 from tests.reference import CASES, RULES, SUMMING
+from tests.reference_recent import DEFAULTS as RECENT
 from tests.reference_recent import WITHOUT_ROWS
 
 ITERATIONS = ("dense", "strided", "sum", "sequential")
@@ -50,7 +51,9 @@ def sample(rule, examples):
     seed(RULES.index(rule))(check)()
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    "rule", [pytest.param(x, marks=[pytest.mark.slow] * (x in RECENT and x != "adafactor")) for x in RULES]
+)
 def test_a_sample(rule):
     sample(rule, 3)  # hypothesis always starts with the plainest combination
 

@@ -11,6 +11,8 @@ BLOCK = 256
 # Each of these failed with all of its states in 8 bits.
 QUICK = ["adamax", "adabelief", "lion", "adadelta"]
 MOMENTUM = {name: {"momentum": 0.9} for name in ("sgd", "rmsprop", "mxnet.sgd", "mxnet.signum")}
+# These gradients never turn, so an estimate of the learning rate would overflow.
+OPTIONS = MOMENTUM | {"prodigy": {"growth_rate": 1.003}}
 CASES = [
     pytest.param(name, state, marks=[] if name in QUICK and state == "8bit" else pytest.mark.slow)
     for name in sorted(name for name, rule in registry.registered().items() if rule.built_in)
@@ -21,7 +23,7 @@ CASES = [
 def runs(rule, state, shape):
     """Weights and their optimizers, for float32 state and then for `state`."""
     weights = [np.zeros(shape, np.float32) for _ in range(2)]
-    options = MOMENTUM.get(rule, {})
+    options = OPTIONS.get(rule, {})
     return weights, [
         tvmopt.create(rule, [w], state=x, **options) for w, x in zip(weights, ("float32", state), strict=True)
     ]
@@ -57,7 +59,7 @@ def test_2000_steps_move_as_far_as_in_float32(rule, state, rng):
         for opt in opts:
             opt.step([grad])
     wide, narrow = (weight.mean(axis=1) for weight in weights)
-    assert np.all(wide != 0)
+    assert np.all(np.abs(wide) > 0)
     np.testing.assert_allclose(narrow, wide, rtol=0.05)
 
 

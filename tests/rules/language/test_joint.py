@@ -66,6 +66,20 @@ def test_clipping_and_skipping_come_first(rng):
     np.testing.assert_allclose(*(np.frombuffer(x[1], np.float32) for x in (found, expected)), atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("state", ["8bit", "bfloat16", "float16"])
+def test_narrow_state_finds_the_same_learning_rate(state, rng):
+    noise, found = normal(rng, (400, 4096), scale=1e-3), []
+    for each in ("float32", state):
+        weight = np.zeros(4096, np.float32)
+        opt = tvmopt.create("prodigy", [weight], state=each)
+        for row in noise:
+            opt.step([1e-3 * (weight - 1) + row])
+        found.append([state_of(opt)["d"], weight.mean()])
+    assert found[0][0] > 1e-3
+    np.testing.assert_allclose(found[1], found[0], rtol=0.05)
+
+
 def test_what_the_estimate_reads_must_be_the_same_for_all():
     weights = [np.ones(3, np.float32) for _ in range(2)]
     opt = tvmopt.create("prodigy", weights)

@@ -62,7 +62,7 @@ def _plain(default: Any) -> Any:
     """JSON has neither infinity nor NaN, which a default may be."""
     if isinstance(default, tuple):
         return tuple(map(_plain, default))
-    if default is None or isinstance(default, bool | int):
+    if default is None or isinstance(default, bool | int | str):
         return default
     return float(default) if math.isfinite(default) else str(default)
 

@@ -168,7 +168,7 @@ class Trace:
         return needed
 
     def changes_when(self, state: str) -> Node | None:
-        """For a state that a step leaves alone unless something holds for its whole tensor, that condition."""
+        """If a step leaves the state alone unless something holds for its whole tensor, that condition."""
         node = self.states[state]
         kept = node.op == "select" and (node.args[2].op, node.args[2].key) == ("state", state)
         return node.args[0] if kept and node.args[0].per_tensor else None

@@ -174,7 +174,9 @@ def test_bad_input(tmp_path, monkeypatch, options, error, message):
 
 
 def test_a_kernel_as_fast_as_memory_stops_early_until_told_to_go_on(tmp_path, monkeypatch):
-    shares = iter([0.9, 0.98])
+    shares = iter([0.9, 0.96, 0.98])  # of the default, and of each round's leader
+    costs = ([{"cost": 1 / place}] for place in range(2, 6))
+    monkeypatch.setattr(session.LocalRunner, "measure", lambda *_: next(costs))
     monkeypatch.setattr(session, "ROUND_SIZE", 1)
     monkeypatch.setattr(session, "AT_THE_LIMIT", 0.97)
     monkeypatch.setattr(session.LocalRunner, "share", lambda *_: next(shares))

@@ -1,7 +1,8 @@
 """Tunes a kernel in rounds: propose, build, check, time, save. The winner is then re-timed."""
 
+import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -73,13 +74,14 @@ def tune(task: Task, runner: Runner, trials: int, early_stop: bool, progress: Pr
     with tempfile.TemporaryDirectory() as folder:
         builder, stopped = Builder(task, Path(folder)), None
         runner.set_up(task.spec, builder.yardsticks())
+        share_of = functools.cache(lambda knobs: runner.share(builder.module(knobs)))
         while not stopped and (left := total - len(log.trials)):
             count = min(left, max(ROUND_SIZE, len(runner.hardware)))
             task.add(try_out(task.search.propose(log.trials, count), builder, runner))
             if fastest(log.trials):  # failures alone must not replace a log, or look like one
                 task.save()
                 if early_stop and count < left:
-                    stopped = _reason_to_stop(task, builder, runner)
+                    stopped = _reason_to_stop(task, share_of)
             progress(task.spec.name, len(log.trials), total)
         if not (best := _leaders(task)):
             last = log.trials[-1]["error"]
@@ -93,10 +95,13 @@ def _leaders(task: Task) -> list[Any]:
     return [task.space.knobs(task.log.trials[place]["knobs"]) for place in fastest(task.log.trials)]
 
 
-def _reason_to_stop(task: Task, builder: Builder, runner: Runner) -> str | None:
-    """From fresh timings: the best of many trials owes some of its lead to luck."""
-    gains = any(trial.get("cost", 1) < 1 for trial in task.log.trials)
-    share = runner.share(builder.module(_leaders(task)[0] if gains else task.space.default))
-    if share < AT_THE_LIMIT:
-        return None
-    return f"memory is the limit: on a large tensor it reached {share:.0%} of a bare loop over the same bytes"
+def _reason_to_stop(task: Task, share_of: Callable[[Any], float]) -> str | None:
+    """From fresh timings, since the best of many trials owes some of its lead to luck.
+
+    The default counts too: the leader may have gained its place on small tensors.
+    """
+    for share in map(share_of, (task.space.default, _leaders(task)[0])):
+        if share >= AT_THE_LIMIT:
+            reached = f"it reached {share:.0%} of a bare loop over the same bytes"
+            return f"memory is the limit: on a large tensor {reached}"
+    return None

@@ -26,6 +26,8 @@ _STAGED_SEGMENTS, _GPU_STAGED_SEGMENTS = 16, 256  # a piece must fit a cache, or
 class Batch:
     """Tasks that share a kernel and a device, run by one native call. It keeps no caller's array."""
 
+    one_call = True
+
     def __init__(self, tasks: Sequence[Task]) -> None:
         kernel, device = tasks[0].kernel, tasks[0].parameter.device
         self.layout, self.device_id = kernel.layout, tasks[0].parameter.device_id
@@ -93,6 +95,8 @@ def _job(task: Task) -> Job:
 class StagedBatch(Batch):
     """One dense task whose arrays pass through buffers of bounded size, a few segments at a time."""
 
+    one_call = False
+
     def __init__(self, task: Task) -> None:
         super().__init__([task])
         parameter = task.parameter
@@ -138,6 +142,8 @@ class StagedBatch(Batch):
 
 class PackedRowsBatch(Batch):
     """One row task whose table is strided: the listed rows are copied out and back."""
+
+    one_call = False
 
     def __init__(self, task: Task) -> None:
         super().__init__([task])

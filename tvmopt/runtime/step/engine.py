@@ -102,7 +102,7 @@ class Engine:
         if not plan:
             return proceeds
         # One native call can't be interrupted, so the smallest steps pay nothing for this.
-        if len(batches) == 1 and not loose and not self._signature.joint:
+        if len(batches) == 1 and batches[0].one_call and not self._signature.joint:
             return self._update(plan, batches, objects, gate, threads, proceeds)
         with Uninterrupted():
             return self._update(plan, batches, objects, gate, threads, proceeds)

@@ -19,7 +19,7 @@ from ..stages.sums import partial_sums
 from ..stages.update import updating
 from ..targets import Target
 from .grouping import group
-from .sweeps import prefetch_rows, reader, update_line
+from .sweeps import prefetch_row, reader, update_line
 
 
 def functions(kernel: Kernel, knobs: Knobs, target: Target) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class _Writer:
             lines = element.lines
             with code.loop(begin, end) as number:
                 if lines.sparse and self.knobs.prefetch:
-                    prefetch_rows(element, number, last, self.knobs)
+                    prefetch_row(element, number, last, self.knobs)
                 with lines.updates(number) as line:
                     line.hold_gradient(min(64, 2 * self.knobs.lanes))
                     with updating(element, reader(self.knobs), line):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...runtime.abi.formats import BLOCK
-from ...runtime.abi.job import Column
 from ...schedules.cpu import Knobs
 from ..formats import noise
 from ..ir.emit import Array, Cell, Value
@@ -15,7 +14,6 @@ from ..stages.lines import MEMORY, Access, Line, Place, stretches
 from ..stages.sums import Reader
 from ..stages.update import Block, Sweep
 
-_BURST = 32  # rows
 _CACHE_LINE = 64
 _READ_LANES = (16, 1)
 _TAIL_LANES = 8
@@ -108,18 +106,13 @@ def reader(knobs: Knobs) -> Reader:
     return Reader(_READ_LANES, read)
 
 
-def prefetch_rows(element: Element, number: Value, last: Value, knobs: Knobs) -> None:
-    """Of listed rows, those that come some way after line `number`."""
+def prefetch_row(element: Element, number: Value, last: Value, knobs: Knobs) -> None:
+    """Of listed rows, one that comes some way after line `number`."""
     code, lines = element.code, element.lines
-    coming = number + (code.value(knobs.prefetch, "int64") // lines.width).at_least(1)
-    # A prefetch stalls until its page is found, but the searches of a burst overlap.
-    with code.when((number & (_BURST - 1)).equals(0)), code.loop(0, _BURST) as turn:
-        line = lines.merged((coming + turn).at_most(last))
-        starts = {column: line.start_in(column) for column in lines.streams if column != Column.GRAD}
-        starts |= {lines.columns[name]: line.row for name in element.per_row}
-        for column, start in starts.items():
-            lines.arrays[column].prefetch(start, knobs.locality)
-    line = lines.merged(coming.at_most(last))
+    ahead = (code.value(knobs.prefetch, "int64") // lines.width).at_least(1)
+    line = lines.merged((number + ahead).at_most(last))
+    for name in element.per_row:
+        lines.arrays[lines.columns[name]].prefetch(line.row, knobs.locality)
     for array, start in _streams(line):
         step = _per_cache_line(array)
         # Up to the line of the last element, since a row need not start on a cache line.

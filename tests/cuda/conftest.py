@@ -4,6 +4,7 @@ import pytest
 
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cuda.emulator import Emulator
+from tests.cuda.emulator.with_torch import WithTorch
 from tests.cuda.support import Hardware, needs_gpu
 
 
@@ -25,3 +26,15 @@ def emulator(built_emulator, monkeypatch):
 def gpu(request):
     """`put` copies a NumPy array to it, and `get` back. Another process needs its `environment`."""
     return request.getfixturevalue("emulator") if request.param == "emulated" else Hardware()
+
+
+@pytest.fixture
+def emulated_torch(emulator, monkeypatch):
+    with WithTorch(emulator).installed(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["emulated", pytest.param("hardware", marks=needs_gpu)])
+def torch_gpu(request):
+    """A `gpu` that torch uses too. `tensor` copies a NumPy array to it."""
+    return request.getfixturevalue("emulated_torch") if request.param == "emulated" else Hardware()

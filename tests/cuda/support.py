@@ -34,6 +34,20 @@ class Hardware:
 
     @staticmethod
     @contextlib.contextmanager
+    def busy():
+        """The block's work is queued behind earlier work."""
+        torch.cuda._sleep(_BUSY_CYCLES)
+        yield
+
+    @staticmethod
+    @contextlib.contextmanager
+    def never_allocating():
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        yield
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+    @staticmethod
+    @contextlib.contextmanager
     def never_waiting():
         """The block must end while earlier work still runs."""
         torch.cuda._sleep(_BUSY_CYCLES)
@@ -50,10 +64,22 @@ class Hardware:
             yield
 
     @staticmethod
+    @contextlib.contextmanager
+    def captured():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph.replay
+
+    @staticmethod
+    def pinned(values):
+        return torch.from_numpy(values).pin_memory().numpy()
+
+    @staticmethod
     def put(values):
         if values.dtype == bfloat16:
             return torch.from_numpy(values.view(np.int16).copy()).cuda().view(torch.bfloat16)
         return torch.from_numpy(values.copy()).cuda()
+
+    tensor = put
 
     @staticmethod
     def get(tensor):
@@ -124,3 +150,7 @@ def checked(gpu, *arguments, **storage):
     create = tvmopt.create
     with mock.patch("tvmopt.create", lambda *given, **options: Mirrored(gpu, create, *given, **options)):
         return Checked(*arguments, **storage)
+
+
+def ones(gpu, size=300):
+    return [gpu.put(np.ones(size, np.float32))]

@@ -76,6 +76,36 @@ def test_no_nvcc(tmp_path, monkeypatch):
         nvcc.find()
 
 
+def test_cuda_home_wins_over_the_path(cli, tmp_path, monkeypatch):
+    cli("build", *PLAIN_SGD, "-o", "out", "--target", "sm_90", "--emit-source")
+    for home in ("chosen", "other"):
+        (tmp_path / home / "bin").mkdir(parents=True)
+        (tmp_path / home / "bin/nvcc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "other/bin"), prepend=":")
+    for home, found in ("chosen", "chosen"), ("absent", "other"):
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / home))
+        assert nvcc.find() == str(tmp_path / found / "bin/nvcc")
+        assert nvcc.find() in tools.run("make", "-n", "-C", tmp_path / "out", "kernels.fatbin")
+
+
+@needs_nvcc
+def test_a_gpu_newer_than_nvcc_gets_its_newest_ptx(cli, tmp_path):
+    known = tools.run(nvcc.find(), "--list-gpu-arch").split()
+    newest = max(int(name.removeprefix("compute_")) for name in known)
+    cli("build", *PLAIN_SGD, "-o", "out", "--target", f"sm_{newest + 10}")
+    [library] = (tmp_path / "out").glob("*.so")
+    assert images(library) == {(PTX, newest)}
+
+
+def test_a_gpu_older_than_nvcc_is_refused_by_name(tmp_path, monkeypatch):
+    (program := tmp_path / "bin/nvcc").parent.mkdir()
+    program.write_text("#!/bin/sh\necho compute_100 compute_75\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with refused(RuntimeError, "sm_75 and later", "sm_70", "CUDA 12"):
+        nvcc.write_image(tmp_path / "kernels.cu", targets.find("sm_70"), tmp_path / "image")
+
+
 _LOAD = """
 import gpu_sgd, tvm_ffi
 for path in gpu_sgd.FOLDER.glob("*.so"):

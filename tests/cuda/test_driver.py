@@ -1,6 +1,5 @@
-"""Streams, memory and the driver's refusals."""
+"""Streams, and the driver's refusals."""
 
-import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 import tvmopt
-from tests.cuda.support import bits, needs_gpu, problem, run
+from tests.cuda.support import bits, needs_gpu, ones, problem, run
 from tests.harness import refused, state_of
 from tvmopt.builder import bundle
 from tvmopt.builder.logs import Schedule
@@ -19,14 +18,8 @@ from tvmopt.compiler.cuda import nvcc
 from tvmopt.compiler.front.kernel import describe
 from tvmopt.rules import registry
 from tvmopt.runtime.abi.spec import Spec
-from tvmopt.runtime.arrays.views import CUDA
-from tvmopt.runtime.devices import device_for
 from tvmopt.runtime.devices.cuda import driver
 from tvmopt.schedules import cuda
-
-
-def ones(gpu, size=300):
-    return [gpu.put(np.ones(size, np.float32))]
 
 
 def test_state_follows_the_caller_from_stream_to_stream(gpu, rng):
@@ -47,9 +40,10 @@ def test_it_finds_the_streams_of_torch_and_cupy(emulator, monkeypatch):
         patch.setitem(sys.modules, "cupy", cupy)
         opt.step(ones(emulator))
         assert last.value == 21
+        grads = ones(emulator)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=22))
-        opt.step(ones(emulator))
+        opt.step(grads)
         assert last.value == 22
 
 
@@ -70,54 +64,6 @@ def test_threads_step_their_own_optimizers(gpu, rng):
     expected = run(gpu, "adamw", params, steps)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: run(gpu, "adamw", params, steps), range(3))) == [expected] * 3
-
-
-def test_all_memory_is_given_back(emulator):
-    def live():
-        gc.collect()
-        emulator.get(weights[0])
-        return emulator.library.live_allocations()
-
-    weights = ones(emulator)
-    before, opt = live(), tvmopt.create("adamw", weights, skip_nonfinite=True)
-    opt.step(ones(emulator))
-    opt.step([emulator.put(np.ones(600, np.float32))[::2]])
-    assert live() > before
-    del opt
-    assert live() == before
-
-
-def test_memory_outlives_the_callers_own_work_on_it(emulator):
-    """As when torch has yet to copy a state of an optimizer that is gone."""
-    gpu = device_for((CUDA, 0))
-    state, copy = gpu.allocate(8), gpu.allocate(8)
-    gpu.write(state, np.array([1.5]))
-    driver.call("cuCtxPushCurrent_v2", gpu.queue._context)
-    driver.call("cuMemcpyDtoDAsync_v2", copy.address, state.address, 8, None)
-    emulator.library.cuCtxPopCurrent_v2(None)
-    del state
-    assert gpu.read(copy).view(np.float64) == 1.5
-
-
-def test_a_capture_is_refused_before_the_cpu_writes(emulator):
-    params, grads = ([np.ones(5, np.float32), *ones(emulator)] for _ in range(2))
-    opt, spare = tvmopt.create("adamw", params), ones(emulator)
-    opt.step(grads)
-    state_of(opt, 1)
-    before, live = params[0].copy(), emulator.library.live_allocations()
-    emulator.variable("capturing").value = 1
-    with refused(RuntimeError, "CUDA graph"):
-        opt.step(grads)
-    del spare
-    assert (params[0] == before).all() and emulator.library.live_allocations() == live
-    emulator.variable("capturing").value = 0
-    assert state_of(opt, 1)["step"] == 1
-    assert emulator.library.live_allocations() == live - 1
-
-
-def test_no_memory(emulator):
-    with refused(RuntimeError, "out of memory"):
-        device_for((CUDA, 0)).allocate(1 << 40)
 
 
 def test_no_such_gpu(emulator):

@@ -71,6 +71,14 @@ def test_entries_match_float64(gpu, library, case, on_host):
     match_float64(library, case, call)
 
 
+def test_entries_run_on_a_gpu_without_memory_pools(emulator, tmp_path):
+    emulator.variable("has_pools").value = 0
+    library = _built.get(type(emulator)) or built([SUMS], tmp_path)
+    match_float64(
+        library, SUMS, lambda _, case, x: through(emulator, library[case.kernel.spec.name], x.values())
+    )
+
+
 def test_a_list_is_clipped_by_the_norm_of_all(gpu, library, rng):
     weights, grads = problem(rng, SUMS, [(), (0, 3), (2, 3, 50), (1100,)])
     references = [Reference("lamb", weight, **SUMS.options) for weight in weights]

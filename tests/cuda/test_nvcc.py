@@ -136,6 +136,8 @@ def test_the_driver_is_called_as_its_header_says(tmp_path):
     for ours, theirs in {
         numbers["MULTIPROCESSORS"]: "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
         numbers["THREADS_PER_MULTIPROCESSOR"]: "CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR",
+        driver._POOLS: "CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED",
+        driver._NOT_READY: "CUDA_ERROR_NOT_READY",
         driver._MAJOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
         driver._MINOR: "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
     }.items():

@@ -20,7 +20,7 @@ from .publishing import check_destination, publish
 
 _MAKEFILE = """# `make` turns this folder into a bundle; it needs nvcc, a C compiler and tvmopt's runtime.
 PYTHON ?= python3
-NVCC ?= $(or $(shell command -v nvcc),/usr/local/cuda/bin/nvcc)
+NVCC ?= $(or $(shell PATH="$${{CUDA_HOME:+$$CUDA_HOME/bin:}}$$PATH" command -v nvcc),/usr/local/cuda/bin/nvcc)
 
 {manifest}: {draft} {image} {sources} {headers}
 \t$(CC) -O2 -fPIC -fvisibility=hidden -shared -Wl,-Bsymbolic {flags} -I. \\

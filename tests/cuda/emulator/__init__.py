@@ -32,7 +32,7 @@ class DeviceArray(np.ndarray):
     def __array_finalize__(self, parent):
         self.index = getattr(parent, "index", 0)
 
-    def __dlpack__(self, **options):
+    def __dlpack__(self, stream=None, **options):
         tensor, _, capsule = dlpack.export(self.view(np.ndarray))
         tensor.device_type, tensor.device_id = CUDA, self.index
         return capsule
@@ -51,21 +51,55 @@ class Emulator:
         subprocess.run([*_SHARED, "-shared", HERE / "driver.cc", "-o", self.path, "-ldl"], check=True)
         self.library = ctypes.CDLL(str(self.path))
         self.library.reset.restype = ctypes.c_char_p
+        self.library.device_of.argtypes = [ctypes.c_uint64]
 
     def variable(self, name):
         return ctypes.c_int64.in_dll(self.library, name)
 
+    busy = contextlib.nullcontext  # its work always runs as late as it may
+
     @contextlib.contextmanager
-    def never_waiting(self):
-        before = self.variable("waits").value
+    def _never(self, counter):
+        before = self.variable(counter).value
         yield
-        assert self.variable("waits").value == before
+        assert self.variable(counter).value == before
+
+    def never_waiting(self):
+        return self._never("waits")
+
+    def never_allocating(self):
+        return self._never("allocated")
 
     @contextlib.contextmanager
     def other_stream(self):
         with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), handle := next(self._handles)):
             yield
         assert self.variable("last_stream").value == handle
+
+    def call(self, name, *arguments):
+        """Call the driver as another library would, on the first GPU."""
+        self.library.cuCtxPushCurrent_v2(ctypes.c_int64(1))
+        try:
+            words = (ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)
+            assert getattr(self.library, name)(*words) == 0, name
+        finally:
+            self.library.cuCtxPopCurrent_v2(None)
+
+    def pinned(self, values):
+        self.call("pin", (copy := values.copy()).ctypes.data, copy.nbytes)
+        return copy
+
+    @contextlib.contextmanager
+    def captured(self):
+        """Gives a function that replays the block's work on the current stream."""
+        graph, handle = ctypes.c_void_p(), next(self._handles)
+        self.call("cuStreamSynchronize", dlpack.current_stream(0))
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), handle):
+            self.call("cuStreamBeginCapture_v2", handle, 0)
+            try:
+                yield lambda: self.call("cuGraphLaunch", graph, dlpack.current_stream(0))
+            finally:
+                self.call("cuStreamEndCapture", handle, ctypes.byref(graph))
 
     def write_image(self, source, target, path):
         # TVM's header is for nvcc, and device.h replaces it.
@@ -122,6 +156,7 @@ class Emulator:
         while self._queues:
             self._queues.pop()._process = None  # garbage that is collected later must free nothing
         self._forget()
+        dlpack.RETURNED.clear()
         return self.library.reset().decode()
 
     @staticmethod

@@ -6,27 +6,32 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "machine.h"
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NO_BINARY = 209 };
-enum { INVALID_HANDLE = 400, NOT_FOUND = 500, LAUNCH_FAILED = 719 };
+enum { INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_ISOLATION = 905, CAPTURED_EVENT = 907 };
 
 struct Stream;
 struct Mark {
   Stream *stream;
   uint64_t issued;
+  bool captured;
 };
 struct Work {
   std::function<void()> run;
   Mark after;
   bool eager;
 };
+using Graph = std::vector<Work>;
 struct Stream {
   int device;
   uint64_t issued, done;
   std::deque<Work> pending;
+  Graph *graph;  // that is capturing it
 };
 struct Function {
   std::string name;
@@ -41,12 +46,12 @@ struct Module {
 };
 
 static std::map<std::pair<int, void *>, Stream> streams;
-static std::map<uint64_t, uint64_t> allocations;
+static std::map<uint64_t, uint64_t> allocations, pinned;
 static std::vector<int> contexts;
 static uint64_t used = 256;
 
 extern "C" {
-int64_t waits, launches, products, last_stream, capturing, capability = 90;
+int64_t waits, launches, products, allocated, last_stream, capturing, capability = 90, has_pools = 1;
 }
 
 static void step(Stream &stream) {
@@ -83,10 +88,16 @@ static Stream &stream_of(void *handle) {
 
 static int enqueue(void *handle, Work work) {
   if (contexts.empty()) return INVALID_CONTEXT;
+  if (Graph *graph = stream_of(handle).graph) return graph->push_back(work), 0;
   stream_of(handle).pending.push_back(work);
   stream_of(handle).issued++;
   free_early();
   return 0;
+}
+
+// Such a call spoils a capture, even if its caller goes on.
+static int spoil(const char *call, int status = CAPTURE_UNSUPPORTED) {
+  return running = "a capture", report(call), status;
 }
 
 static int finish(Stream &stream) {
@@ -105,6 +116,19 @@ static void set_owner(uint64_t address, uint64_t size, int owner) {
   for (uint64_t i = 0; i < size; i++) shadows[address - (uint64_t)arena + i].owner = owner;
 }
 
+static int allocate(uint64_t *address, uint64_t size) {
+  if (contexts.empty()) return INVALID_CONTEXT;
+  if (capturing) return spoil("an allocation");
+  if (!size) return INVALID_VALUE;
+  if (size > ARENA / 2 || used + size + 4096 > ARENA) return OUT_OF_MEMORY;
+  allocations[*address = (uint64_t)arena + used] = size;
+  set_owner(*address, size, 1 + contexts.back());
+  used += (size / 256 + 2) * 256, allocated++;
+  return 0;
+}
+
+static void release(uint64_t address) { set_owner(address, allocations[address], 0), allocations.erase(address); }
+
 extern "C" {
 // Finishes all work, forgets all memory, and returns what went wrong.
 const char *reset() {
@@ -112,12 +136,20 @@ const char *reset() {
   for (auto &[key, stream] : streams) finish(stream);
   if (!contexts.empty()) report("a context left current");
   madvise(shadows, used * sizeof(Shadow), MADV_DONTNEED);
-  allocations.clear(), contexts.clear();
-  used = 256, capturing = 0, capability = 90;
+  allocations.clear(), pinned.clear(), contexts.clear();
+  for (auto &[key, stream] : streams) stream.graph = nullptr;
+  used = 256, capturing = 0, capability = 90, has_pools = 1;
   last = fault, fault = "";
   return last.c_str();
 }
 uint64_t live_allocations() { return allocations.size(); }
+int pin(uint64_t address, uint64_t size) { return pinned[address] = size, 0; }
+// Which GPU has this address, or -1.
+int device_of(uint64_t address) {
+  return address - (uint64_t)arena < ARENA ? shadows[address - (uint64_t)arena].owner - 1 : -1;
+}
+// Lets the host do the work of another library's kernel.
+void open_memory(int open) { mprotect(arena, ARENA, open ? PROT_READ | PROT_WRITE : PROT_NONE); }
 uint64_t wide_access_count() { return wide_accesses; }
 
 int cuInit(unsigned) { return 0; }
@@ -128,43 +160,64 @@ int cuGetErrorString(int status, const char **text) {
 int cuDeviceGet(int *device, int index) { return *device = index, index < 2 ? 0 : INVALID_DEVICE; }
 int cuDeviceGetName(char *name, int size, int) { return snprintf(name, size, "emulator"), 0; }
 int cuDeviceGetAttribute(int *value, int key, int) {
-  std::map<int, int> known = {{16, 2}, {39, 256}, {75, capability / 10}, {76, capability % 10}};
-  return *value = known[key], *value || key == 76 ? 0 : INVALID_VALUE;
+  std::map<int, int> known = {{16, 2}, {39, 256}, {75, capability / 10}, {76, capability % 10}, {115, has_pools}};
+  return known.count(key) ? (*value = known[key], 0) : INVALID_VALUE;
 }
 int cuDevicePrimaryCtxRetain(int64_t *context, int device) { return *context = 1 + device, 0; }
 int cuCtxPushCurrent_v2(int64_t context) { return contexts.push_back(context - 1), 0; }
 int cuCtxPopCurrent_v2(void **) { return contexts.empty() ? INVALID_CONTEXT : (contexts.pop_back(), 0); }
 int cuCtxGetDevice(int *device) { return contexts.empty() ? INVALID_CONTEXT : (*device = contexts.back(), 0); }
 
-int cuStreamIsCapturing(void *, int *status) { return *status = capturing, 0; }
-int cuStreamSynchronize(void *stream) { return waits++, finish(stream_of(stream)); }
-int cuEventCreate(Mark **event, unsigned) { return *event = new Mark(), 0; }
-int cuEventRecord(Mark *event, void *stream) { return *event = {&stream_of(stream), stream_of(stream).issued}, 0; }
-int cuStreamWaitEvent(void *stream, Mark *event, unsigned) { return enqueue(stream, {nullptr, *event, true}); }
-
-int cuMemAllocAsync(uint64_t *address, uint64_t size, void *) {
-  if (contexts.empty()) return INVALID_CONTEXT;
-  if (!size) return INVALID_VALUE;
-  if (size > ARENA / 2 || used + size + 4096 > ARENA) return OUT_OF_MEMORY;
-  allocations[*address = (uint64_t)arena + used] = size;
-  set_owner(*address, size, 1 + contexts.back());
-  used += (size / 256 + 2) * 256;
+int cuStreamIsCapturing(void *stream, int *status) { return *status = !!stream_of(stream).graph, 0; }
+int cuStreamBeginCapture_v2(void *stream, int) { return stream_of(stream).graph = new Graph, capturing = 1, 0; }
+int cuStreamEndCapture(void *stream, Graph **graph) {
+  return *graph = std::exchange(stream_of(stream).graph, nullptr), capturing = 0, 0;
+}
+int cuGraphLaunch(Graph *graph, void *stream) {
+  for (Work &work : *graph) enqueue(stream, work);
   return 0;
 }
+int cuStreamSynchronize(void *stream) { return capturing ? spoil("a wait") : (waits++, finish(stream_of(stream))); }
+
+int cuEventCreate(Mark **event, unsigned) { return *event = new Mark(), 0; }
+int cuEventDestroy_v2(Mark *event) { return delete event, 0; }
+int cuEventRecord(Mark *event, void *handle) {
+  Stream &stream = stream_of(handle);
+  return *event = {&stream, stream.issued, !!stream.graph}, 0;
+}
+int cuEventQuery(Mark *event) {
+  if (capturing || event->captured) return spoil("a query of an event");
+  return event->stream && event->stream->done < event->issued ? NOT_READY : 0;
+}
+int cuStreamWaitEvent(void *stream, Mark *event, unsigned) {
+  if (event->captured != !!stream_of(stream).graph)
+    return spoil("a dependency across the edge", event->captured ? CAPTURED_EVENT : CAPTURE_ISOLATION);
+  return enqueue(stream, {nullptr, *event, true});
+}
+
+int cuMemAlloc_v2(uint64_t *address, uint64_t size) { return allocate(address, size); }
+// The driver may wait here, but does not promise to.
+int cuMemFree_v2(uint64_t address) { return allocations.count(address) ? (release(address), 0) : INVALID_VALUE; }
+int cuMemAllocAsync(uint64_t *address, uint64_t size, void *) { return has_pools ? allocate(address, size) : NOT_SUPPORTED; }
 int cuMemFreeAsync(uint64_t address, void *stream) {
+  if (!has_pools) return NOT_SUPPORTED;
   if (!allocations.count(address)) return INVALID_VALUE;
-  auto run = [=] { set_owner(address, allocations[address], 0), allocations.erase(address); };
-  return enqueue(stream, {run, {}, true});
+  return stream_of(stream).graph ? spoil("freeing") : enqueue(stream, {[=] { release(address); }, {}, true});
 }
 int cuMemsetD8Async(uint64_t address, unsigned char byte, uint64_t size, void *stream) {
   return enqueue(stream, {[=] { checked(address, size) && memset((void *)address, byte, size); }});
 }
 int cuMemcpyHtoDAsync_v2(uint64_t to, const char *from, uint64_t size, void *stream) {
+  if (capturing) return spoil("a copy from the host");
+  for (auto [start, length] : pinned)
+    if ((uint64_t)from - start < length)
+      return enqueue(stream, {[=] { checked(to, size) && memcpy((void *)to, from, size); }});
   std::string staged(from, size);
   waits += size > 1 << 16;
   return enqueue(stream, {[=] { checked(to, size) && memcpy((void *)to, staged.data(), size); }});
 }
 int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, uint64_t size, void *stream) {
+  if (capturing) return spoil("a copy to the host");
   waits++;
   return enqueue(stream, {[=] { checked(from, size) && memcpy(to, (void *)from, size); }});
 }

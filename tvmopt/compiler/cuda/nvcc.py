@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -12,9 +13,11 @@ from ..targets.toolchain import run
 
 
 def find() -> str:
-    home = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "bin"
-    if found := shutil.which("nvcc") or shutil.which("nvcc", path=home):
-        return found
+    chosen = os.environ.get("CUDA_HOME")
+    home = Path(chosen or "/usr/local/cuda") / "bin"
+    for folder in (home, None) if chosen else (None, home):
+        if found := shutil.which("nvcc", path=folder):
+            return os.path.abspath(found)
     raise BuildError(
         f"nvcc is neither on the PATH nor in {home}; install the CUDA toolkit or set CUDA_HOME, "
         "or load a prebuilt bundle"
@@ -27,13 +30,18 @@ def version() -> str | None:
         path = find()
     except BuildError:
         return None
-    status, added = os.stat(path), (os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND"))
-    return "\n".join([_version(path, status.st_ino, status.st_mtime_ns), *added])
+    added = (os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND"))
+    return "\n".join([_ask(path, "--version"), *added])
+
+
+def _ask(path: str, flag: str) -> str:
+    status = os.stat(path)
+    return _answer(path, flag, status.st_ino, status.st_mtime_ns)
 
 
 @functools.cache
-def _version(path: str, *file_identity: int) -> str:
-    return run([path, "--version"])
+def _answer(path: str, flag: str, *file_identity: int) -> str:
+    return run([path, flag])
 
 
 def flags(target: Target) -> list[str]:
@@ -55,5 +63,21 @@ def image_flags(target: Target) -> list[str]:
     return ["-fatbin", f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]", *flags(target)]
 
 
+def _fitted_flags(program: str, target: Target) -> list[str]:
+    """A GPU that this nvcc does not know gets the PTX of the newest one before it."""
+    wanted = target.requires.cuda or 0
+    known = sorted(map(int, re.findall(r"compute_(\d+)", _ask(program, "--list-gpu-arch"))))
+    if wanted in known or not known:
+        return image_flags(target)
+    if wanted < known[0]:
+        raise BuildError(
+            f"{program} compiles for sm_{known[0]} and later, but the target is sm_{wanted}; "
+            "set CUDA_HOME to an older toolkit, such as CUDA 12"
+        )
+    older = max(number for number in known if number < wanted)
+    return ["-fatbin", f"-gencode=arch=compute_{older},code=compute_{older}", *flags(target)]
+
+
 def write_image(source: Path, target: Target, path: Path) -> None:
-    run([find(), *image_flags(target), source.name, "-o", path.name], source.parent)
+    program = find()
+    run([program, *_fitted_flags(program, target), source.name, "-o", path.name], source.parent)

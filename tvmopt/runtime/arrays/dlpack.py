@@ -2,9 +2,13 @@
 
 import contextlib
 import ctypes
+import sys
+from collections import deque
 from typing import Any
 
+CUDA = 2  # of DLDeviceType
 _READ_ONLY, _IS_COPIED = 1, 2
+_DEFAULT_STREAM = 1  # which CUDA calls 0
 # Their arrays can't change, but a capsule from before DLPack 1.0 has no flag to say so.
 _IMMUTABLE = {"jax", "jaxlib", "pyarrow", "tensorflow"}
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -58,12 +62,48 @@ def type_code(dtype: str) -> int:
     return (4 if dtype == "bfloat16" else 2) << 8 | int(dtype[-2:])
 
 
+def torch_on_gpu() -> Any:
+    """torch, if this process has used a GPU through it."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def current_stream(index: int) -> int:
+    """The stream that torch, CuPy or apache-tvm-ffi has been switched to, or else the default one."""
+    torch, cupy, ffi = torch_on_gpu(), sys.modules.get("cupy"), sys.modules.get("tvm_ffi")
+    return (
+        (torch and torch.cuda.current_stream(index).cuda_stream)
+        or (cupy and cupy.cuda.get_current_stream(index).ptr)
+        or (ffi and ffi.get_raw_stream(ffi.device("cuda", index)))
+        or 0
+    )
+
+
+# By GPU, the capsules that the host has done with. Its queue drops them once its kernels have too.
+RETURNED: dict[int, deque[Any]] = {}
+
+
+class Loan:
+    """Keeps an array's memory from its producer, which may reuse it as soon as the capsule is dropped."""
+
+    def __init__(self, array: Any, capsule: Any, tensor: Tensor) -> None:
+        self._kept = array, capsule
+        self._returned = RETURNED.get(tensor.device_id) if tensor.device_type == CUDA else None
+
+    def __del__(self) -> None:
+        if self._returned is not None:
+            self._returned.append(self._kept)
+
+
 def export(array: Any) -> tuple[Tensor, bool, Any]:
     """The array's description, whether it may be written, and the capsule that keeps both alive."""
+    kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (None, 0)
+    # The producer makes this stream wait for the array's values.
+    ordered = {"stream": current_stream(index) or _DEFAULT_STREAM} if kind == CUDA else {}
     try:
-        capsule = array.__dlpack__(max_version=(1, 0))
+        capsule = array.__dlpack__(max_version=(1, 0), **ordered)
     except TypeError:  # a producer older than DLPack 1.0
-        capsule = array.__dlpack__()
+        capsule = array.__dlpack__(**ordered)
     name = _name_of(capsule)
     if name == b"dltensor":
         return Tensor.from_address(capsule_pointer(capsule)), not _is_immutable(array), capsule

@@ -16,7 +16,7 @@ from . import dlpack
 
 DeviceId = tuple[int, int]  # DLPack's device type and index
 CPU: DeviceId = (1, 0)
-CUDA, _PINNED = 2, 3
+CUDA, _PINNED = dlpack.CUDA, 3
 Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
 
 # These CPUs load floats from any address. Weights mapped from a safetensors file often lie at odd ones.
@@ -189,4 +189,5 @@ def _dlpack_view(array: Any) -> View:
         else [math.prod(shape[i + 1 :]) for i in range(len(shape))]
     )
     strides, address = tuple(step * itemsize for step in steps), (tensor.data or 0) + tensor.byte_offset
-    return View(address, shape, strides, tensor.dtype, itemsize, device, writeable, (array, capsule))
+    loan = dlpack.Loan(array, capsule, tensor)
+    return View(address, shape, strides, tensor.dtype, itemsize, device, writeable, loan)

@@ -1,4 +1,5 @@
-/* A GPU as the device of a module's public entries. Work goes to TVM's current stream, and only `read` waits. */
+/* A GPU as the device of a module's public entries. Work goes to TVM's current stream, and only `read` waits,
+   or freeing on a GPU that has no memory pools. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
@@ -9,6 +10,8 @@
 
 const int tvmopt_device_type = kDLCUDA;
 
+enum { MEMORY_POOLS = 115 }; /* CUdevice_attribute */
+
 typedef struct allocation {
   struct allocation *before;
   uint64_t address;
@@ -17,17 +20,21 @@ typedef struct allocation {
 typedef struct {
   void *stream;
   allocation *latest;
+  int has_pools;
 } turn;
 
 static struct {
   int (*init)(unsigned);
   int (*error_string)(int, const char **);
   int (*get_device)(int *, int);
+  int (*get_attribute)(int *, int, int);
   int (*retain)(void **, int);
   int (*push)(void *);
   int (*pop)(void **);
   int (*allocate)(uint64_t *, size_t, void *);
   int (*release)(uint64_t, void *);
+  int (*allocate_now)(uint64_t *, size_t);
+  int (*release_now)(uint64_t);
   int (*fill)(uint64_t, unsigned char, size_t, void *);
   int (*upload)(uint64_t, const void *, size_t, void *);
   int (*download)(void *, uint64_t, size_t, void *);
@@ -42,11 +49,14 @@ static void open_driver(void) {
   driver.init = dlsym(library, "cuInit");
   driver.error_string = dlsym(library, "cuGetErrorString");
   driver.get_device = dlsym(library, "cuDeviceGet");
+  driver.get_attribute = dlsym(library, "cuDeviceGetAttribute");
   driver.retain = dlsym(library, "cuDevicePrimaryCtxRetain");
   driver.push = dlsym(library, "cuCtxPushCurrent_v2");
   driver.pop = dlsym(library, "cuCtxPopCurrent_v2");
   driver.allocate = dlsym(library, "cuMemAllocAsync");
   driver.release = dlsym(library, "cuMemFreeAsync");
+  driver.allocate_now = dlsym(library, "cuMemAlloc_v2");
+  driver.release_now = dlsym(library, "cuMemFree_v2");
   driver.fill = dlsym(library, "cuMemsetD8Async");
   driver.upload = dlsym(library, "cuMemcpyHtoDAsync_v2");
   driver.download = dlsym(library, "cuMemcpyDtoHAsync_v2");
@@ -63,16 +73,15 @@ static int checked(const tvmopt_session *session, int status, const char *action
 }
 
 /* The primary context is kept for good, since the module is loaded into it. */
-static int enter_context(const tvmopt_session *session) {
+static int enter_context(const tvmopt_session *session, turn *own) {
   enum { MOST_DEVICES = 256 };
   static void *contexts[MOST_DEVICES];
   int id = session->device_id, device;
   if (id < 0 || id >= MOST_DEVICES) return tvmopt_fail(session, "ValueError", "there is no GPU cuda:%d", id);
-  if (!contexts[id]) {
-    TVMOPT_TRY(checked(session, driver.init(0), "starting the NVIDIA driver"));
-    TVMOPT_TRY(checked(session, driver.get_device(&device, id), "finding the GPU"));
-    TVMOPT_TRY(checked(session, driver.retain(&contexts[id], device), "opening the GPU"));
-  }
+  if (!contexts[id]) TVMOPT_TRY(checked(session, driver.init(0), "starting the NVIDIA driver"));
+  TVMOPT_TRY(checked(session, driver.get_device(&device, id), "finding the GPU"));
+  TVMOPT_TRY(checked(session, driver.get_attribute(&own->has_pools, MEMORY_POOLS, device), "finding the GPU"));
+  if (!contexts[id]) TVMOPT_TRY(checked(session, driver.retain(&contexts[id], device), "opening the GPU"));
   return checked(session, driver.push(contexts[id]), "opening the GPU");
 }
 
@@ -85,7 +94,7 @@ int tvmopt_device_open(tvmopt_session *session) {
   TVMOPT_TRY(!own);
   *own = (turn){TVMFFIEnvGetStream(kDLCUDA, session->device_id)};
   pthread_mutex_lock(&lock);
-  int failed = enter_context(session);
+  int failed = enter_context(session, own);
   pthread_mutex_unlock(&lock);
   session->device = failed ? NULL : own;
   return failed;
@@ -95,7 +104,9 @@ void tvmopt_device_close(tvmopt_session *session) {
   turn *own = session->device;
   void *context;
   if (!own) return;
-  for (allocation *each = own->latest; each; each = each->before) driver.release(each->address, own->stream);
+  if (own->latest && !own->has_pools) driver.wait(own->stream);
+  for (allocation *each = own->latest; each; each = each->before)
+    own->has_pools ? driver.release(each->address, own->stream) : driver.release_now(each->address);
   driver.pop(&context);
 }
 
@@ -104,7 +115,10 @@ static void *stream(const tvmopt_session *session) { return ((turn *)session->de
 int tvmopt_device_allocate(tvmopt_session *session, int64_t bytes, int64_t *address) {
   turn *own = session->device;
   allocation *made = tvmopt_scratch(session, sizeof *made);
-  TVMOPT_TRY(!made || checked(session, driver.allocate(&made->address, bytes, own->stream), "allocating"));
+  TVMOPT_TRY(!made);
+  int status = own->has_pools ? driver.allocate(&made->address, bytes, own->stream)
+                              : driver.allocate_now(&made->address, bytes);
+  TVMOPT_TRY(checked(session, status, "allocating"));
   made->before = own->latest;
   own->latest = made;
   *address = made->address;

@@ -61,7 +61,7 @@ class Gpu(Memory):
         axes = np.zeros((2, _MOST_AXES), np.int64)
         axes[:, : len(kept)] = np.transpose(kept)
         move = np.concatenate([[*ends, first * parts, count * parts, unit, len(kept)], axes.ravel()])
-        with self.queue as stream:
+        with self.queue.turn() as stream:
             driver.check(_move_function(kernel.library)(move.ctypes.data, stream), "copying a strided array")
 
     def group(

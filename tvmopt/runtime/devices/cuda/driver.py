@@ -12,7 +12,8 @@ BLAS = ("libcublas.so.13", "libcublas.so.12")  # for rules with matrix products
 NO_BLAS = -1  # the status with which they say that it failed
 LIBRARY = "libcuda.so.1"
 _OLDEST = 11020  # the first with stream-ordered allocation
-_MAJOR, _MINOR = 75, 76  # of CUdevice_attribute
+_MAJOR, _MINOR, _POOLS = 75, 76, 115  # of CUdevice_attribute
+_NOT_READY = 600
 
 # The exported names and their arguments, as in cuda.h. Handles are void pointers.
 PROTOTYPES: dict[str, list[Any]] = {
@@ -30,6 +31,10 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
     "cuEventCreate": [POINTER(c_void_p), c_uint],
     "cuEventRecord": [c_void_p, c_void_p],
+    "cuEventQuery": [c_void_p],
+    "cuEventDestroy_v2": [c_void_p],
+    "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
+    "cuMemFree_v2": [c_uint64],
     "cuMemAllocAsync": [POINTER(c_uint64), c_size_t, c_void_p],
     "cuMemFreeAsync": [c_uint64, c_void_p],
     "cuMemsetD8Async": [c_uint64, c_ubyte, c_size_t, c_void_p],
@@ -98,6 +103,17 @@ def capability(index: int) -> int:
     """Such as 90 for sm_90."""
     major, minor = (result("cuDeviceGetAttribute", c_int, key, handle(index)) for key in (_MAJOR, _MINOR))
     return 10 * major + minor
+
+
+def has_pools(index: int) -> bool:
+    """Whether it has stream-ordered allocation, which virtual GPUs may lack."""
+    return bool(result("cuDeviceGetAttribute", c_int, _POOLS, handle(index)))
+
+
+def has_happened(event: int) -> bool:
+    status = _library().cuEventQuery(event)
+    check(0 if status == _NOT_READY else status, "cuEventQuery")
+    return not status
 
 
 def description(index: int) -> str:

@@ -53,7 +53,7 @@ class GpuLauncher:
 
     def run(self, phases: int, gate: int, threads: int) -> None:
         table, record = self._addresses
-        with self._gpu.queue as stream:
+        with self._gpu.queue.turn() as stream:
             self._record[_STREAM] = stream
             if status := self._kernel.jobs(
                 phases, table, len(self._table), gate, record, *self._kernel.knobs
@@ -74,7 +74,7 @@ class GpuLauncher:
 
     def outcome(self) -> Outcome:
         flag = self._gpu.allocate(8)
-        with self._gpu.queue as stream:
+        with self._gpu.queue.turn() as stream:
             active = self._mirror.address + 8 * Column.ACTIVE
             driver.call("cuMemcpyDtoDAsync_v2", flag.address, active, flag.nbytes, stream)
         return Outcome(self._gpu, flag)

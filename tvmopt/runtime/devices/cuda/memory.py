@@ -1,14 +1,23 @@
 """A GPU's memory, in the order of the caller's stream."""
 
 import ctypes
+import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ...arrays.dlpack import torch_on_gpu
 from ..base import Buffer
 from . import driver
 from .streams import Queue
+
+_QUEUED_BYTES = 1 << 16  # the most pageable memory that the driver takes without waiting for the stream
+_COLD = "an allocation; before the capture, take a step with gradients of the same kind"
+
+Allocation = tuple[int, Callable[[int], None]]  # an address, and what frees it after a stream's work
 
 
 @dataclass
@@ -16,23 +25,59 @@ class _Block:
     address: int
 
 
+def _from_torch(torch: Any, index: int, size: int, home: int) -> Allocation:
+    """Its cache may hold all that the GPU has left, and its users catch its OutOfMemoryError."""
+
+    def wrapped(stream: int) -> Any:
+        # ExternalStream takes 0 to mean any new stream.
+        return torch.cuda.ExternalStream(stream, index) if stream else torch.cuda.default_stream(index)
+
+    with torch.cuda.stream(wrapped(home)):
+        owner = [torch.empty(size, dtype=torch.uint8, device=f"cuda:{index}")]
+
+    def free(stream: int) -> None:
+        tensor = owner.pop()
+        if stream != home:  # or else torch would hand it out again at once
+            tensor.record_stream(wrapped(stream))
+
+    return owner[0].data_ptr(), free
+
+
+def _from_pool(size: int, stream: int) -> Allocation:
+    address = driver.result("cuMemAllocAsync", ctypes.c_uint64, size, stream)
+    return address, functools.partial(driver.call, "cuMemFreeAsync", address)
+
+
+def _from_driver(size: int) -> Allocation:
+    address = driver.result("cuMemAlloc_v2", ctypes.c_uint64, size)
+
+    def free(stream: int) -> None:
+        driver.call("cuStreamSynchronize", stream)
+        driver.call("cuMemFree_v2", address)
+
+    return address, free
+
+
 class Memory:
     def __init__(self, index: int) -> None:
         self.queue = Queue(index)
 
     def allocate(self, nbytes: int) -> Buffer:
-        size = max(1, nbytes)
-        with self.queue as stream:
-            address = driver.result("cuMemAllocAsync", ctypes.c_uint64, size, stream)
+        size, index = max(1, nbytes), self.queue.index
+        with self.queue.turn(eager=_COLD) as stream:
+            if torch := torch_on_gpu():
+                address, free = _from_torch(torch, index, size, stream)
+            else:
+                address, free = _from_pool(size, stream) if driver.has_pools(index) else _from_driver(size)
             buffer = Buffer(_Block(address), 0, nbytes)
-            weakref.finalize(buffer.block, self.queue.release, address).atexit = False
+            weakref.finalize(buffer.block, self.queue.release, free).atexit = False
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         return buffer
 
     def _download(self, address: int, nbytes: int) -> np.ndarray:
         copy = np.empty(nbytes, np.uint8)
         if nbytes:
-            with self.queue as stream:
+            with self.queue.turn(eager="a step that the host must read from the GPU for") as stream:
                 driver.call("cuMemcpyDtoHAsync_v2", copy.ctypes.data, address, nbytes, stream)
                 driver.call("cuStreamSynchronize", stream)
         return copy
@@ -41,9 +86,12 @@ class Memory:
         return self._download(buffer.address, buffer.nbytes)
 
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
-        # The driver has taken pageable memory's bytes by the time it returns; up to 64 KiB, without waiting.
-        array = np.ascontiguousarray(array)
+        """The array may be pinned, and the GPU reads such memory only when the stream gets there."""
         assert array.nbytes == buffer.nbytes
+        small = array.nbytes <= _QUEUED_BYTES
+        array = np.array(array, order="C") if small else np.ascontiguousarray(array)
         if array.nbytes:
-            with self.queue as stream:
+            with self.queue.turn(eager="a copy from the host") as stream:
                 driver.call("cuMemcpyHtoDAsync_v2", buffer.address, array.ctypes.data, array.nbytes, stream)
+                if not small:
+                    driver.call("cuStreamSynchronize", stream)

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import os
-import sys
 from collections import deque
+from collections.abc import Callable, Iterator
 from ctypes import c_int, c_void_p
+from typing import Any
 
+from ...arrays import dlpack
 from ...errors import DeviceError
 from ...process.locks import new_lock
 from . import driver
@@ -14,77 +16,100 @@ from . import driver
 _NO_TIMING = 2  # of CUevent_flags
 
 
-def current_stream(index: int) -> int:
-    """The stream that torch, CuPy or apache-tvm-ffi has been switched to, or else the default one."""
-    torch, cupy, ffi = map(sys.modules.get, ("torch", "cupy", "tvm_ffi"))
-    return (
-        (torch and torch.cuda.is_initialized() and torch.cuda.current_stream(index).cuda_stream)
-        or (cupy and cupy.cuda.get_current_stream(index).ptr)
-        or (ffi and ffi.get_raw_stream(ffi.device("cuda", index)))
-        or 0
-    )
+def uncapturable(what: str) -> DeviceError:
+    return DeviceError(f"a CUDA graph can't capture {what}")
+
+
+def _drained(items: deque[Any]) -> Iterator[Any]:
+    with contextlib.suppress(IndexError):  # a finalizer may empty the list at any moment
+        while True:
+            yield items.popleft()
 
 
 class Queue:
-    """`with queue as stream:` makes the GPU's primary context current for the while.
+    """`with queue.turn() as stream:` makes the GPU's primary context current for the while.
 
     Each turn is ordered after the one before, even on another stream: the caller knows nothing of states and
     tables, so can't be asked to guard them.
     """
 
     def __init__(self, index: int) -> None:
-        self._index, self._lock, self._process = index, new_lock(), os.getpid()
+        self.index, self._lock, self._process = index, new_lock(), os.getpid()
         self._context = driver.result("cuDevicePrimaryCtxRetain", c_void_p, driver.handle(index))
-        self._stream, self._unused = 0, deque[int]()
-        self._push()
-        try:
+        self._unused = deque[Callable[[int], None]]()
+        self._returned = dlpack.RETURNED[index] = deque()
+        self._borrowed = deque[tuple[int, list[Any]]]()  # capsules, after the event that ends their use
+        self._recording = False
+        with self._current():
             self._done = driver.result("cuEventCreate", c_void_p, _NO_TIMING)
-        finally:
-            self._pop()
 
-    def _push(self) -> None:
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[tuple[int, bool]]:
+        """Gives the stream, and whether a graph is capturing it."""
+        stream = dlpack.current_stream(self.index)
         driver.call("cuCtxPushCurrent_v2", self._context)
-        self._lock.acquire()
-
-    def _pop(self) -> None:
-        self._lock.release()
-        driver.result("cuCtxPopCurrent_v2", c_void_p)
-
-    def __enter__(self) -> int:
-        stream = current_stream(self._index)
-        self._push()
         try:
-            driver.call("cuStreamIsCapturing", stream, ctypes.byref(capturing := c_int()))
-            if capturing.value:
-                raise DeviceError("a step can't be captured in a CUDA graph; call it outside the capture")
+            with self._lock:
+                driver.call("cuStreamIsCapturing", stream, ctypes.byref(capturing := c_int()))
+                yield stream, bool(capturing.value)
+        finally:
+            driver.result("cuCtxPopCurrent_v2", c_void_p)
+
+    @contextlib.contextmanager
+    def turn(self, eager: str = "") -> Iterator[int]:
+        """`eager` names the work if no graph can hold it."""
+        with self._current() as (stream, capturing):
+            if capturing and not self._recording:
+                raise uncapturable("anything of an optimizer but the steps of one with capturable=True")
+            if capturing and eager:
+                raise uncapturable(eager)
+            if capturing:  # it may neither wait for an event from outside, nor record one for there
+                yield stream
+                return
             # Even for the same handle, which may name a new stream, or each thread's own.
             driver.call("cuStreamWaitEvent", stream, self._done, 0)
-            self._stream = stream
-            with contextlib.suppress(IndexError):  # a finalizer may empty the list at any moment
-                while self._unused:
-                    driver.call("cuMemFreeAsync", self._unused.pop(), stream)
-        except BaseException:
-            self._pop()
-            raise
-        return stream
+            try:
+                self._tidy(stream)
+                yield stream
+            finally:
+                driver.call("cuEventRecord", self._done, stream)
 
-    def __exit__(self, *error: object) -> None:
-        try:
-            driver.call("cuEventRecord", self._done, self._stream)
-        finally:
-            self._pop()
+    def _tidy(self, stream: int) -> None:
+        if self._returned:
+            self._borrowed.append((self._done, list(_drained(self._returned))))
+            self._done = driver.result("cuEventCreate", c_void_p, _NO_TIMING)
+            driver.call("cuEventRecord", self._done, stream)
+        while self._borrowed and driver.has_happened(self._borrowed[0][0]):
+            driver.call("cuEventDestroy_v2", self._borrowed.popleft()[0])
+        for free in _drained(self._unused) if self._unused else ():
+            free(stream)
 
-    def release(self, address: int) -> None:
+    @property
+    def capturing(self) -> bool:
+        with self._current() as (_, capturing):
+            return capturing
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Let a graph capture this thread's launches. The caller must keep what they use alive."""
+        with self._lock:
+            self._recording = True
+            try:
+                yield
+            finally:
+                self._recording = False
+
+    def release(self, free: Callable[[int], None]) -> None:
         """Free memory after the work on the caller's stream, which may read a state through a torch tensor.
 
         Any thread may collect garbage at any time. During a capture or another thread's turn, the memory is
         left to the next turn.
         """
-        self._unused.append(address)
+        self._unused.append(free)
         # A forked child, such as a data loader, has no context.
         if os.getpid() == self._process and self._lock.acquire(blocking=False):
             try:
-                with contextlib.suppress(DeviceError), self:
+                with contextlib.suppress(DeviceError), self.turn():
                     pass
             finally:
                 self._lock.release()

@@ -1,0 +1,122 @@
+"""The emulator with a stand-in for torch's CUDA build. Its tensors are CPU ones over emulated memory."""
+
+import contextlib
+import ctypes
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tvmopt.runtime.arrays import dlpack
+from tvmopt.runtime.arrays.views import CPU, CUDA, View
+from tvmopt.runtime.step.binding import Binding
+from tvmopt.torch import member
+
+
+def _stream(handle, device=None):
+    return SimpleNamespace(cuda_stream=handle)
+
+
+def _bytes_at(address, nbytes):
+    return (ctypes.c_char * nbytes).from_address(address)
+
+
+class WithTorch(TorchDispatchMode):
+    """Any operator that touches emulated memory waits for the stream, and then runs on the host."""
+
+    def __init__(self, emulator):
+        super().__init__()
+        self._emulator, self._blocks, self._home = emulator, {}, 0
+
+    def __getattr__(self, name):
+        return getattr(self._emulator, name)
+
+    def _device(self, value):
+        plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        return self.library.device_of(value.data_ptr()) if plain else -1
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operator.is_view or all(self._device(x) < 0 for x in tree_leaves((args, kwargs))):
+            return operator(*args, **kwargs)
+        if self.variable("capturing").value:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self.call("cuStreamSynchronize", dlpack.current_stream(0))
+        self.library.open_memory(1)
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            self.library.open_memory(0)
+
+    def tensor(self, values, index=0):
+        array = self.put(values, index)
+        memory = _bytes_at(array.ctypes.data, array.nbytes)
+        memory.array = array
+        return torch.frombuffer(memory, dtype=getattr(torch, array.dtype.name)).view(array.shape)
+
+    def _allocate(self, size):
+        """As torch's cache does, it reuses a block after the work of its own stream, or of a recorded one."""
+        if size > 1 << 30:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        address = ctypes.c_uint64()
+        assert self.library.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_uint64(size)) == 0
+        block = self._blocks[address.value] = SimpleNamespace(size=size, stream=self._home)
+        tensor = torch.frombuffer(_bytes_at(address.value, size), dtype=torch.uint8)
+        tensor.record_stream = lambda stream: setattr(block, "stream", stream.cuda_stream)
+        weakref.finalize(tensor, self._free, address.value)
+        return tensor
+
+    def _free(self, address):
+        if block := self._blocks.pop(address, None):
+            self.call("cuMemFreeAsync", address, block.stream)
+
+    @contextlib.contextmanager
+    def _allocating_on(self, stream):
+        self._home = stream.cuda_stream
+        yield
+
+    @contextlib.contextmanager
+    def installed(self, monkeypatch):
+        empty, make_view, expect = torch.empty, View.__init__, Binding.expect
+
+        def placed_empty(*size, device=None, **options):
+            on_gpu = str(device).startswith("cuda")
+            return self._allocate(*size) if on_gpu else empty(*size, device=device, **options)
+
+        def placed_view(view, *fields, **named):
+            make_view(view, *fields, **named)
+            if (index := self._device(view.owner)) >= 0:
+                view.device = (CUDA, index)
+
+        def expect_on_cpu(binding, position, view, cell):
+            (view := replace(view)).device = CPU
+            expect(binding, position, view, cell)
+
+        def tensor_over(buffer, device, dtype, offset, nbytes, on_cpu=member._tensor_over):
+            if device == CPU:
+                return on_cpu(buffer, device, dtype, offset, nbytes)
+            memory = _bytes_at(buffer.address + offset, nbytes)
+            memory.buffer = buffer
+            return torch.frombuffer(memory, dtype=getattr(torch, dtype))
+
+        for name, function in {
+            "is_initialized": lambda: True,
+            "current_stream": lambda index: _stream(0),
+            "default_stream": lambda index: _stream(0),
+            "ExternalStream": _stream,
+            "stream": self._allocating_on,
+            "memory_allocated": lambda: sum(block.size for block in self._blocks.values()),
+        }.items():
+            monkeypatch.setattr(torch.cuda, name, function)
+        monkeypatch.setattr(torch, "empty", placed_empty)
+        monkeypatch.setattr(View, "__init__", placed_view)
+        monkeypatch.setattr(Binding, "expect", expect_on_cpu)
+        monkeypatch.setattr(member, "_tensor_over", tensor_over)
+        try:
+            with self:
+                yield self
+        finally:
+            self._blocks.clear()

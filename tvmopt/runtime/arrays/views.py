@@ -21,9 +21,7 @@ Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest
 
 # These CPUs load floats from any address. Weights mapped from a safetensors file often lie at odd ones.
 _LOADS_ANYWHERE = platform.machine() in ("x86_64", "aarch64")
-_NUMPY_NAMES = {
-    np.dtype(t): np.dtype(t).name for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
-}
+_numpy_name = functools.cache(str)  # NumPy takes microseconds to name a dtype
 
 
 _Value = TypeVar("_Value")
@@ -136,7 +134,7 @@ def view_of(array: Any, label: str) -> View:
     if isinstance(array, np.ndarray):
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
             raise InvalidTypeError(f"{label} is a masked array, whose mask would be ignored; use filled()")
-        name = _NUMPY_NAMES.get(array.dtype) or str(array.dtype)
+        name = _numpy_name(array.dtype)
         address, read_only = array.__array_interface__["data"]
         shape, strides = shared((array.shape, array.strides))
         return View(address, shape, strides, name, array.itemsize, CPU, not read_only, array)

@@ -59,6 +59,7 @@ def test_wrappers(rng, make):
     assert_alike(rng, make, steps=6)
 
 
+@pytest.mark.slow
 def test_injected_hyperparameters(rng):
     params, steps = problem(rng)
     injected = optax.inject_hyperparams(lambda lr: ours("adamw", lr=lr))(WARM)

@@ -24,9 +24,8 @@ def adamw(**options):
     return tvmopt.jax.optimizer("adamw", **ADAMW | options)
 
 
-@pytest.mark.parametrize(
-    "rule", [pytest.param(x, marks=[pytest.mark.slow] * (x != "nadam")) for x in tvmopt.list_rules()]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", tvmopt.list_rules())
 def test_every_rule_matches_python_and_float64(rule, rng):
     (params, steps), options = problem(rng, MATRICES[:1]), CASES.get(rule, [{"lr": 0.03}])[0]
     opt, expected = tvmopt.jax.optimizer(rule, **options), in_float64(rule, params, steps, **options)

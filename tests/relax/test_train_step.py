@@ -170,6 +170,7 @@ def test_weights_swap_for_evaluation(rng):
             assert_same_bits([tensor.numpy() for tensor in tensors], weights)
 
 
+@pytest.mark.slow
 def test_it_cross_compiles(tmp_path):
     target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"}
     mod = tvmopt.relax.train_step(bowl(), "loss", "a", "sgd", target=target)

@@ -4,7 +4,6 @@ Run it on an idle machine whenever the emitted code or the default schedule has 
 """
 
 import argparse
-import shutil
 import sys
 import tempfile
 from contextlib import closing
@@ -42,8 +41,8 @@ def main(arguments: list[str] | None = None) -> None:
     shipped = logs.SHIPPED.resolve() / target.name
     with tempfile.TemporaryDirectory() as folder, closing(session.LocalRunner(target, None)) as runner:
         print(runner.hardware[0])
-        if not options.kernel:
-            shutil.rmtree(shipped, ignore_errors=True)  # no log may outlive the code that it timed
+        for old in () if options.kernel else list(shipped.glob("*.json")):
+            old.unlink()  # no log may outlive the code that it timed
         summaries = []
         for spec in map(specs.__getitem__, options.kernel or specs):
             task = Task(registry.find(spec.rule), spec, target, Path(folder))

@@ -56,3 +56,12 @@ def test_the_relax_library_has_torchs_losses(example, tmp_path):
     )
     assert len(ours) == 5 and ours[-1] < ours[0] / 10
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_muon_trains_the_transformer_as_well_in_a_third_of_adamws_memory(example, tmp_path):
+    printed = example("transformer.py", tmp_path / "curves.png", "--steps", 60)
+    adamw, muon, narrow = ([*map(float, x)] for x in re.findall(r"loss (\S+) .* (\S+) MB", printed))
+    assert muon[0] < adamw[0] < 3 and narrow[0] == pytest.approx(muon[0], rel=0.02)
+    assert narrow[1] < adamw[1] / 3 < muon[1] < adamw[1]
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

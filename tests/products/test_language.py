@@ -32,15 +32,16 @@ FORMULAS = {
 }
 
 
-def numpy_functions(tall):
-    return SimpleNamespace(
+def expected_amount(name, w, g, count):
+    functions = SimpleNamespace(
         exp=np.exp,
         where=np.where,
         tensor_sum=np.sum,
         row_mean=lambda x: x.mean(axis=1, keepdims=True),
-        transpose_if_tall=lambda x: x.T if tall else x,
+        transpose_if_tall=lambda x: x.T if w.shape[0] > w.shape[1] else x,
         repeat=lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),
     )
+    return FORMULAS[name](functions, w, g, SimpleNamespace(count=count, rate=0.3))
 
 
 def own(formula):
@@ -49,19 +50,19 @@ def own(formula):
 
 @pytest.mark.parametrize(
     "name",
-    [x if x in ("shifted", "stages", "loop") else pytest.param(x, marks=pytest.mark.slow) for x in FORMULAS],
+    [x if x in ("shifted",) else pytest.param(x, marks=pytest.mark.slow) for x in FORMULAS],
 )
 def test_formulas(name, rng):
     rule = own(functools.partial(FORMULAS[name], rules))
     weights = [normal(rng, shape, np.float64, 0.05) for shape in [(70, 150), (150, 70), (5, 5)]]
-    grads, outs = [normal(rng, x.shape, np.float64, 0.05) for x in weights], [x * 0 for x in weights]
+    starts, grads = [x.copy() for x in weights], [normal(rng, x.shape, np.float64, 0.05) for x in weights]
     opt = tvmopt.create(rule, weights, threads=2)
     for count in (0, 2, 3):
-        opt.step(grads, out=outs, count=count)
-        for w, g, out in zip(weights, grads, outs, strict=True):
-            functions = numpy_functions(w.shape[0] > w.shape[1])
-            expected = FORMULAS[name](functions, w, g, SimpleNamespace(count=count, rate=0.3))
-            np.testing.assert_allclose(out, expected, 0, 1e-12 * np.abs(expected).max())
+        opt.step(grads, count=count)
+        for w, g, new in zip(starts, grads, weights, strict=True):
+            expected = expected_amount(name, w, g, count)
+            np.testing.assert_allclose(w - new, expected, 0, 1e-12 * np.abs(expected).max() + 1e-16)
+            new[...] = w
 
 
 def test_muon_is_two_passes_and_three_products_of_which_two_are_symmetric():

@@ -80,7 +80,8 @@ def _specs(rule: Rule, selection: Selection, rounded: bool) -> list[Spec]:
     from .. import te
     from ..builder.variants import Variants
 
-    defaults = te.switches(rule) | dict.fromkeys(rule.signature.ranks, True)
+    defaults = {name: on for name, on in te.switches(rule).items() if name in rule.signature.structural}
+    defaults |= {name: name in rule.signature.ranked(2) for name in rule.signature.ranks}
     selection = replace(selection, switches=defaults | selection.switches)
     if rounded and {"bfloat16", "float16"} & {*(selection.dtypes or ())}:
         selection = replace(selection, weights=["nearest"])
@@ -91,7 +92,9 @@ def _specs(rule: Rule, selection: Selection, rounded: bool) -> list[Spec]:
 def _definition(rule: Rule, spec: Spec, shape: list[int]) -> str:
     from .. import te
 
-    switches = {name: name in spec.switches for name in te.switches(rule)}
+    switches = {
+        name: name in spec.switches for name in te.switches(rule) if name in rule.signature.structural
+    }
     return te.prim_func(
         rule, shape, spec.dtype, grad_dtype=spec.grad_dtype, state=spec.state, **switches
     ).script()

@@ -37,13 +37,15 @@ def compute(
     """The weight and the states after one step, each in the shape and dtype that it came in.
 
     `hyper` stands for the array of `tvmopt.te.hyper`, and `step` for one float64 that counts from 1.
-    `switches` are the options that select a kernel, such as amsgrad=True or momentum=0.9.
+    `switches` are the options that select a kernel, such as amsgrad=True or momentum=0.9, and whole
+    numbers such as ns_steps.
     """
     found = registry.find(rule)
     shape = _check("weight", weight)
     on = options.switched_on(found, switches, len(shape))
     axes = {name: axes_of(state) for name, state in found.states(on).items()}
     kernel = describe(found, Spec(found.name, tuple(sorted(on))))
+    kernel.layout.check_shape(shape, "weight")
     _check("grad", grad, shape)
     _check_names(found, on, states)
     for name, along in axes.items():
@@ -60,13 +62,14 @@ def compute(
 
     traced, guards, graph = kernel.trace, options.Guards(found.signature), Graph()
     moved = guards.unless_skipped(traced.weight, graph.leaf("weight", Axes.ELEMENT))
-    moved = guards.poisoned_if_misused(moved, on)
+    counts = options.counts(found.signature, switches)
+    moved = guards.poisoned_if_misused(moved, on, counts)
     nodes = {
         name: guards.unless_skipped(node, graph.leaf("state", axes[name], name))
         for name, node in {**traced.states, **traced.scalars}.items()
     }
     inputs = {"weight": weight, "gradient": grad, "hyper": hyper, "step": step}
-    stages = Stages(inputs, states, [moved, *nodes.values()], kernel.layout.row_axes(len(shape)))
+    stages = Stages(inputs, states, [moved, *nodes.values()], kernel.layout.row_axes(len(shape)), counts)
     # One loop nest for all that has the weight's shape reads each array once. After a reduction dlight
     # raises on such a nest, so there every result has its own.
     together = [name for name in axes if axes[name] == Axes.ELEMENT and not stages.reduce]

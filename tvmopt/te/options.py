@@ -11,10 +11,11 @@ from ..builder.variants import Variants
 from ..compiler.front.graph import Axes, Graph, Node
 from ..rules import Rule, registry
 from ..runtime.abi.signature import Signature, parse_flag
-from ..runtime.errors import InvalidTypeError, unknown
+from ..runtime.errors import InvalidTypeError, InvalidValueError, unknown
 from ..runtime.step.settings import Settings, presence
 
 RuleName = str | os.PathLike[str] | Rule
+_MOST_TURNS = 1000
 
 
 def hyper(rule: RuleName, **options: Any) -> np.ndarray:
@@ -32,12 +33,32 @@ def length(signature: Signature) -> int:
     return signature.width + len(signature.switches)
 
 
-def switches(rule: RuleName, **options: Any) -> dict[str, bool]:
+def switches(rule: RuleName, **options: Any) -> dict[str, Any]:
     """The keywords for `compute` and `prim_func` that go with these options of `hyper`."""
     signature = registry.find(rule).signature
     settings = Settings(signature, [0], options)
     present = presence(signature, settings.values({}))
-    return {name: name in settings.switches or any(present.get(name, ())) for name in _chosen(signature)}
+    on = {name: name in settings.switches or any(present.get(name, ())) for name in _chosen(signature)}
+    return on | {name: options.get(name, signature.hypers[name].default) for name in _whole(signature)}
+
+
+def _whole(signature: Signature) -> list[str]:
+    """The hyperparameters that may count the turns of a loop, which a definition unrolls."""
+    return [name for name, x in signature.hypers.items() if x.whole and not (x.choices or x.switch)]
+
+
+def counts(signature: Signature, given: Mapping[str, Any]) -> dict[int, int]:
+    """Their values, by their columns."""
+    found = {}
+    for name in _whole(signature):
+        option = signature.hypers[name]
+        for column, value in enumerate(
+            option.parse(name, given.get(name, option.default)), signature.columns[name]
+        ):
+            if not abs(value) <= _MOST_TURNS:
+                raise InvalidValueError(f"{name} is {value:g}, past a definition's limit of {_MOST_TURNS}")
+            found[column] = int(value)
+    return found
 
 
 def _chosen(signature: Signature) -> list[str]:
@@ -51,7 +72,7 @@ def switched_on(rule: Rule, given: Mapping[str, Any], rank: int) -> set[str]:
     for name in given:
         if name not in signature.options:
             raise InvalidTypeError(unknown(f"{rule.name} switch", name, _chosen(signature)))
-        if name not in signature.structural:
+        if name not in (*signature.structural, *_whole(signature)):
             raise InvalidTypeError(f"{name} is read at run time; give it to tvmopt.te.hyper")
     chosen = {
         name: _is_on(signature, name, given.get(name, signature.options[name].default))
@@ -99,10 +120,11 @@ class Guards:
         going = [self._is("and", self._is("lt", 0, size), self._is("lt", size, np.inf)) for size in sizes]
         return self._graph.apply("select", self._all(going), new, old) if going else new
 
-    def poisoned_if_misused(self, value: Node, on: Set[str]) -> Node:
+    def poisoned_if_misused(self, value: Node, on: Set[str], counts: Mapping[int, int]) -> Node:
         """NaN if `step` is below 1 or `hyper` is for other switches. A compute definition can't raise."""
         graph, signature = self._graph, self._signature
         fits = [self._is("le", 1, graph.leaf("step", Axes.TENSORS))]
+        fits += [self._is("eq", self._entry(column), count) for column, count in counts.items()]
         for name, option in signature.hypers.items():
             if option.switch == "nonzero":
                 fits.append(self._agrees(self._is("ne", self._value(name), 0), name in on))

@@ -8,10 +8,12 @@ from typing import Any, cast
 from tvm import te, tirx
 
 from ..compiler.front.graph import AXES, CONDITIONS, Axes, Node, resolve, walk
+from ..compiler.front.matrices import OPERATIONS, between, results
 from ..runtime.abi.formats import FORMATS
 from ..runtime.abi.shapes import kept_axes, state_shape
 from . import expressions
 from .expressions import Expr
+from .matrices import Matrices
 
 Tensor = Any
 Index = Mapping[int, Expr]  # by the weight's dimension
@@ -27,10 +29,18 @@ def shape_of(axes: Axes, weight: Sequence[int], row_axes: int, keepdims: bool = 
 
 
 class Stages:
-    """`inputs` has a tensor for each kind of leaf, and `states` one for each state's name."""
+    """`inputs` has a tensor for each kind of leaf, and `states` one for each state's name.
+
+    `counts` are those of the loops over matrices.
+    """
 
     def __init__(
-        self, inputs: Mapping[str, Tensor], states: Mapping[str, Tensor], roots: Sequence[Node], row_axes: int
+        self,
+        inputs: Mapping[str, Tensor],
+        states: Mapping[str, Tensor],
+        roots: Sequence[Node],
+        row_axes: int,
+        counts: Mapping[int, int],
     ) -> None:
         self._inputs, self._states = inputs, states
         self._shape = list(inputs["weight"].shape)
@@ -39,13 +49,18 @@ class Stages:
         self._made: dict[tuple[Node, str], Tensor] = {}
         self._names: Counter[str] = Counter()
         self._sizes: dict[Node, int] = {}
+        self._matrices = Matrices(self._shape, counts, self._element, self._name)
+        among_matrices = between(results(roots))
         for node in walk(roots):
+            if node in among_matrices:
+                self._sizes[node] = 1
+                continue
             inlined = [arg for arg in node.args if not self._has_stage(arg, node.axes)]
             copies = 2 if node.op in ("max", "min", "select") else 1
             self._sizes[node] = 1 + copies * sum(self._sizes[arg] for arg in inlined)
             if self._sizes[node] > _LARGEST_TREE:  # made now, arguments first, lest a long chain recurse
                 self._stage(node, "float64" if node.per_tensor else self._dtype)
-        self.reduce = any(node.op in _IS_MEAN for node in self._sizes)
+        self.reduce = any(node.op in _IS_MEAN or node.op == "matmul" for node in self._sizes)
 
     def results(self, name: str, axes: Axes, pairs: Sequence[tuple[Node, Tensor]]) -> list[Tensor]:
         """One stage with each node's value, in the shape and dtype of the tensor beside it."""
@@ -56,6 +71,9 @@ class Stages:
 
         made = self._compute(name, axes, body, pairs[0][1].shape)
         return list(made) if len(pairs) > 1 else [made]
+
+    def _element(self, node: Node, row: Expr, column: Expr) -> Expr:
+        return self._evaluation(Axes.ELEMENT, {0: row, 1: column})(node)
 
     def _dimensions(self, axes: Axes) -> list[int]:
         """The dimensions of the weight that a value varies along."""
@@ -85,6 +103,8 @@ class Stages:
         def find(node: Node) -> Generator[Node, Expr, Expr]:
             if not node.args:
                 return self._leaf(node, index, dtype)
+            if node.op in OPERATIONS:
+                return self._matrices.tensor(node)(index[0], index[1])
             if node is not root and self._has_stage(node, axes):
                 stored = self._at(self._stage(node, dtype), node.axes, index)
                 return expressions.as_condition(stored) if node.op in CONDITIONS else stored

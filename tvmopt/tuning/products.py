@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.cost_model.xgb_model import XGBConfig
@@ -36,6 +37,7 @@ GROUP = 3  # blocks to a side of what is timed, so that they come from the secon
 FLOPS = 2 * GROUP**2 * TILE**3
 _SAMPLE_SECONDS, _TRIAL_TURNS, _FINAL_TURNS = 5e-4, 9, 99
 _FINALISTS = 4
+_PATIENCE = 10  # rounds with nothing new
 _FORMS = [False], [False, True]  # whether the left side is transposed: for a trial, and for a finalist
 
 Trial = dict[str, Any]
@@ -59,7 +61,7 @@ class TileSearch:
             if guided
             else ms.search_strategy.ReplayTrace()
         )
-        machine = tvm.target.Target({**target.config, "num-cores": 1})
+        machine = self._machine = tvm.target.Target({**target.config, "num-cores": 1})
         self._context = tune_context(module, machine, products.space(self._lanes), strategy, seed + 1)
         sketches = products.sketches(self._context.generate_design_space())
         self._context.pre_tuning(1 << 30, ROUND_SIZE, sketches, self._database, self._model or None)
@@ -69,7 +71,12 @@ class TileSearch:
         # On its own thread: Ctrl-C inside a callback would come out of TVM as an internal error.
         with ThreadPoolExecutor(1) as pool:
             candidates = pool.submit(self._context.generate_measure_candidates).result() or []
-        return [json.dumps(x.sch.trace.as_json(), default=lambda number: number.value) for x in candidates]
+        return [tile.trace_of(each.sch) for each in candidates]
+
+    def code(self, trace: str) -> int:
+        """The same for traces that unroll to the same code, which are worth one trial between them."""
+        schedule = tile.scheduled(self._dtype, False, trace, self._lanes)
+        return tvm_ffi.structural_hash(tile.in_place(schedule.mod, self._machine))
 
     def learn(self, trials: Sequence[Trial]) -> None:
         schedules = [tile.scheduled(self._dtype, False, json.dumps(x["trace"]), self._lanes) for x in trials]
@@ -164,14 +171,15 @@ class TileRig:
 
 def rounds(search: TileSearch, rig: TileRig, earlier: Sequence[Trial], total: int) -> Iterator[list[Trial]]:
     """New trials, until there are `total` or the search offers nothing new."""
-    seen, newest = {json.dumps(trial["trace"]) for trial in earlier}, list(earlier)
-    fruitless = 0
-    while len(seen) < total and fruitless < 10:
+    seen, newest = {search.code(json.dumps(trial["trace"])) for trial in earlier}, list(earlier)
+    left, fruitless = total - len(earlier), 0
+    while left > 0 and fruitless < _PATIENCE:
         search.learn(newest)
-        fresh = [text for text in dict.fromkeys(search.propose()) if text not in seen]
-        fresh, fruitless = fresh[: total - len(seen)], 0 if fresh else fruitless + 1
+        by_code = {search.code(text): text for text in search.propose()}
+        fresh = [code for code in by_code if code not in seen][:left]
+        left, fruitless = left - len(fresh), 0 if fresh else fruitless + 1
         seen.update(fresh)
-        yield (newest := rig.measure([json.loads(text) for text in fresh]))
+        yield (newest := rig.measure([json.loads(by_code[code]) for code in fresh]))
 
 
 def leaders(trials: Sequence[Trial]) -> list[Any]:

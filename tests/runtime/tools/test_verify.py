@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 
 import tvmopt
+from tests.products import reference as products
 from tests.reference_recent import WITHOUT_ROWS
 from tvmopt.builder import bundle
 from tvmopt.builder.answers import known_answers
@@ -196,4 +197,6 @@ def test_a_bundle_without_answers_for_a_kernel_is_refused(tmp_path, own_answers)
 @pytest.mark.parametrize("name", tvmopt.list_rules())
 def test_every_rule_passes(tmp_path, name):
     options = {"dtypes": ["float32", "bfloat16"], "weights": "stochastic", "state": ["float32", "8bit"]}
-    assert not failures(tvmopt.build(name, tmp_path, rows=name not in WITHOUT_ROWS, **options))
+    assert not failures(
+        tvmopt.build(name, tmp_path, rows=name not in (*WITHOUT_ROWS, *products.DEFAULTS), **options)
+    )

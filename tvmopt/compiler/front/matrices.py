@@ -74,6 +74,14 @@ def results(roots: Iterable[Node]) -> list[Node]:
     return [node for node, among_matrices in seen if node.op in OPERATIONS and not among_matrices]
 
 
+def between(wanted: Iterable[Node]) -> dict[Node, None]:
+    """Every matrix from the "hold" nodes to these."""
+    found: dict[Node, None] = {}
+    for node in wanted:
+        resolve(node, lambda each: (operand for operand in operands(each)), found)
+    return found
+
+
 def turned(sides: str, turn: int) -> str:
     sides = sides[::-1] if turn & TRANSPOSED else sides
     return _WHEN_WIDE[sides] if turn & IF_TALL else sides

@@ -20,6 +20,7 @@ from .matrices import (
     TURNS,
     WEIGHT_SIDES,
     Shapes,
+    between,
     described,
     is_elementwise,
     operands,
@@ -130,10 +131,7 @@ class _Planner:
         return sum(len(_statements(step)) for step in self.steps)
 
     def _count_users(self, wanted: Sequence[Node]) -> Counter[Node]:
-        matrices: dict[Node, None] = {}
-        for node in wanted:
-            resolve(node, lambda each: (operand for operand in operands(each)), matrices)
-        used = [wanted, *(operands(node) for node in matrices if node.op not in TURNS)]
+        used = [wanted, *(operands(node) for node in between(wanted) if node.op not in TURNS)]
         return Counter(self._shapes.unturned(node)[0] for each in used for node in each)
 
     def _release(self, node: Node) -> None:

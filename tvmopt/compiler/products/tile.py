@@ -57,6 +57,10 @@ def scheduled(dtype: str, left_transposed: bool, trace: str | None, lanes: int) 
     return schedule
 
 
+def trace_of(schedule: Any) -> str:
+    return json.dumps(schedule.trace.as_json(), default=lambda number: number.value)
+
+
 def in_place(module: Any, machine: Any) -> Any:
     """A flat function of three addresses, for a scheduled tile: result += left @ right."""
     module = tirx.transform.BindTarget(machine)(module)

@@ -2,7 +2,6 @@
 #include "steps.h"
 
 enum { LARGEST_GROUP = 6 };  /* blocks to a side: such a group's results fit a second-level cache */
-enum { UNITS_EACH = 6 };     /* groups for each thread, so that none waits long for the last */
 enum { TILES_EACH = 4 };     /* the least work that is worth a thread */
 
 typedef struct {
@@ -59,7 +58,8 @@ static int share(const tvmopt_statement *statement, void *data) {
   int64_t depth = statement->left ? tvmopt_blocks(tvmopt_job_side(statement->depth, shared->job)) : 1;
   int64_t blocks = statement->symmetric ? down * (down + 1) / 2 : down * across, group = LARGEST_GROUP;
   int threads = blocks > 1 && blocks * depth >= 2 * TILES_EACH ? team->threads : 1;
-  while (threads > 1 && group > 1 && group * group * UNITS_EACH * threads > blocks) group--;
+  /* Waiting for the last group costs as its square, and fetching the operands as its inverse. */
+  while (threads > 1 && group > 1 && 4 * group * group * group * threads > 3 * blocks) group--;
   *shared = (sharing){team, shared->job, statement, (down + group - 1) / group, (across + group - 1) / group, group, 0};
   if (threads > 1) team->parallel(claim_groups, shared, threads, team->context);
   else claim_groups(shared);

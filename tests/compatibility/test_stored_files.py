@@ -20,6 +20,7 @@ from tvmopt.builder.space import Space
 from tvmopt.compiler import targets
 
 from . import write
+from .distributed import check_distributed
 from .write import LR, SEED, STEPS
 
 STORED = Path(__file__).parent / "c7f79d1"
@@ -115,6 +116,12 @@ def test_torch_optimizers_with_8bit_state():
             assert all(torch.equal(entry[name].float(), value.float()) for name, value in decoded.items())
             write.torch_step(restored, STEPS + 1)
         assert torch.equal(p, *write.torch_parameters(loaded))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", ["whole", "flat"])
+def test_a_distributed_checkpoint_with_8bit_state(kind):
+    check_distributed(kind)
 
 
 def test_a_manifest(tmp_path, cli):  # noqa: F811

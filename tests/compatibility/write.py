@@ -5,8 +5,10 @@
 It runs under the release, so it imports nothing of the tests. They import its cases and inputs.
 """
 
+import contextlib
 import copy
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -38,6 +40,9 @@ CHECKPOINTS = {
 }
 
 WIDENED = ("adamax", "lion")  # a state of each had 8 bits in the release, and has 16 now
+WIDENED_CLASSES = ("Adamax", "AdaBelief", "Lion", "Signum", "Adadelta")
+# For each distributed checkpoint, its classes and whether their state dicts are flattened.
+DISTRIBUTED = {"whole": (WIDENED_CLASSES, False), "flat": (["Lion"], True), "sharded": (["AdaBelief"], False)}
 # For each kernel, its rule, the weight's dtype and the options of its build.
 C_STATES = {
     "nadam_f32": ("nadam", np.float32, {}),
@@ -175,13 +180,64 @@ def write_torch_8bit(folder):
     import tvmopt.torch
 
     kept = {}
-    for name in ("Adamax", "AdaBelief", "Lion", "Signum", "Adadelta"):
+    for name in WIDENED_CLASSES:
         p = torch.nn.Parameter(torch.from_numpy(values(0, np.float32, (2, 150))))
         opt = getattr(tvmopt.torch, name)([p], lr=LR, state="8bit")
         for step in range(1, STEPS + 1):
             torch_step(opt, step)
         kept[name] = opt, opt.state_dict(), opt.state_dict(float32=True)["state"][0]
     (folder / "8bit.pickle").write_bytes(pickle.dumps(kept))
+
+
+def with_optimizer(name, sharded):
+    """Two processes divide the weight unevenly."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    import tvmopt.torch
+
+    model = torch.nn.Linear(150, 3, bias=False)
+    if sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    return model, getattr(tvmopt.torch, name)(model.parameters(), lr=LR, state="8bit")
+
+
+def gathered_values(opt):
+    [entry] = opt.state_dict(float32=True)["state"].values()
+    return {key: (x.full_tensor() if hasattr(x, "full_tensor") else x).float() for key, x in entry.items()}
+
+
+def write_distributed(rank, folder, kind, store=None):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    if store:
+        torch.distributed.init_process_group("gloo", store.as_uri(), world_size=2, rank=rank)
+    (names, flat), saved, decoded = DISTRIBUTED[kind], {}, {}
+    for name in names:
+        model, opt = with_optimizer(name, sharded=bool(store))
+        for step in range(1, STEPS + 1):
+            model(torch.from_numpy(values(10 * step + rank, np.float32, (4, 150)))).square().sum().backward()
+            opt.step()
+            opt.zero_grad()
+        options = StateDictOptions(flatten_optimizer_state_dict=flat)
+        saved[name] = get_optimizer_state_dict(model, opt, options=options)
+        decoded[name] = gathered_values(opt)
+    with contextlib.chdir(folder):  # the checkpoint records its path
+        dcp.save(saved, checkpoint_id=kind)
+    if rank == 0:
+        torch.save(decoded, folder / f"{kind}.pt")
+
+
+def write_all_distributed(folder, scratch):
+    import torch
+
+    write_distributed(0, folder, "whole")
+    write_distributed(0, folder, "flat")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.multiprocessing.spawn(write_distributed, (folder, "sharded", scratch / "store"), nprocs=2)
 
 
 def write_manifest(folder, scratch):
@@ -213,6 +269,7 @@ def main(out):
     write_torch_8bit(out / "torch")
     with tempfile.TemporaryDirectory() as scratch:
         write_c_states(folder("c"), Path(scratch))
+        write_all_distributed(folder("distributed"), Path(scratch))
         write_manifest(folder("bundle"), Path(scratch))
     write_log(folder("logs"))
 

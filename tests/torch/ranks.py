@@ -18,6 +18,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import tvmopt
+from tests.compatibility import write
+from tests.compatibility.distributed import STORED, check_distributed
 from tests.torch.pairs import (
     assert_identical,
     close,
@@ -30,7 +32,7 @@ from tests.torch.pairs import (
     through_file,
     train,
 )
-from tvmopt.torch import LAMB, Adafactor, AdamW, Prodigy, RowwiseAdagrad, ScheduleFreeAdamW
+from tvmopt.torch import LAMB, Adafactor, AdamW, LoadPlanner, Prodigy, RowwiseAdagrad, ScheduleFreeAdamW
 
 NOISY = {"lr": 0.01, "weights": "stochastic", "state": "8bit"}
 CLIPPED = {"lr": 0.01, "max_grad_norm": 0.5, "skip_nonfinite": True}
@@ -362,6 +364,16 @@ def resharding_8bit_state_needs_the_float32_export(folder):
     assert expected.any()
     torch.testing.assert_close(other.state_dict()["state"][0]["exp_avg"], expected, rtol=2**-4, atol=1e-6)
     train(other)
+
+
+@check
+def released_shards_of_states_that_are_now_wider_load(folder):
+    check_distributed("sharded")
+    model, opt = write.with_optimizer("AdaBelief", sharded=False)
+    saved = {"AdaBelief": get_state_dict(model, opt)[1]}
+    dcp.load(saved, checkpoint_id=STORED / "sharded", planner=LoadPlanner())
+    with pytest.raises(tvmopt.FormatError, match="another sharding"):
+        opt.load_state_dict(saved["AdaBelief"])
 
 
 def main(rank, folder):

@@ -27,6 +27,7 @@ from torch.optim.optimizer import ParamsT
 from ..runtime.bundles.bundle import Bundle
 from .classes import optimizer_class as optimizer_class
 from .optimizer import Optimizer as Optimizer
+from .planner import LoadPlanner as LoadPlanner
 
 _Number: TypeAlias = float | torch.Tensor
 _Weights: TypeAlias = Literal{weights} | None

@@ -80,7 +80,8 @@ def test_a_lazy_module_may_load_after_its_optimizer():
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("stepped", [False, True])
 @pytest.mark.parametrize("name", ["SparseAdam", "AdamW"])
-def test_a_distributed_checkpoint_of_a_sparse_table_loads(name, stepped, tmp_path):
+@pytest.mark.parametrize("saving", ["at once", "in the background", "plain scales"])
+def test_a_distributed_checkpoint_of_a_sparse_table_loads(saving, name, stepped, tmp_path):
     tables = [torch.nn.Embedding.from_pretrained(normal((50, 16), 0), False, sparse=True) for _ in range(2)]
     opts = [getattr(tvmopt.torch, name)(table.parameters(), state="8bit") for table in tables]
 
@@ -93,13 +94,34 @@ def test_a_distributed_checkpoint_of_a_sparse_table_loads(name, stepped, tmp_pat
     if stepped:
         step(1, [7, 9])
     saved, loaded = (dict(enumerate(get_state_dict(*pair))) for pair in zip(tables, opts, strict=True))
-    dcp.save({"run": list(saved.values())}, checkpoint_id=tmp_path)
-    dcp.load({"run": list(loaded.values())}, checkpoint_id=tmp_path)
+    run, planner = {"run": list(saved.values())}, None
+    if saving == "plain scales":  # as the first release wrote them
+        run, planner = through_file(run), tvmopt.torch.LoadPlanner()
+    if saving == "in the background":
+        dcp.async_save(run, checkpoint_id=tmp_path).result()
+    else:
+        dcp.save(run, checkpoint_id=tmp_path)
+    dcp.load({"run": list(loaded.values())}, checkpoint_id=tmp_path, planner=planner)
     set_state_dict(tables[1], opts[1], model_state_dict=loaded[0], optim_state_dict=loaded[1])
     for which in range(2):
         step(which, [3, 4])
     assert_identical(bits(opts[1]), bits(opts[0]))
     assert type(through_file(opts[0].state_dict())["state"][0]["exp_avg_scale"]) is torch.Tensor
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("state", ["8bit", "float32"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_optimizer_itself_goes_through_a_distributed_checkpoint(sparse, state, tmp_path):
+    first, second = (AdamW(parameters(shapes=[(50, 16)]), state=kept) for kept in ("8bit", state))
+    for opt, size in (first, 1.0), (second, 1e-3):
+        grad = size * normal((50, 16), 1)
+        held(opt)[0].grad = grad.to_sparse(1) if sparse else grad
+        opt.step()
+    dcp.save({"opt": first}, checkpoint_id=tmp_path)
+    planner = tvmopt.torch.LoadPlanner() if state != "8bit" else None
+    dcp.load({"opt": second}, checkpoint_id=tmp_path, planner=planner)
+    assert_identical(*(opt.state_dict(float32=True)["state"] for opt in (second, first)))
 
 
 def numbered(block=256, **changes):

@@ -7,7 +7,11 @@ __all__ = ["Optimizer", "optimizer_class"]
 __all__ += BUILT_IN
 
 
-def __getattr__(name: str) -> type[Optimizer]:
+def __getattr__(name: str) -> type:
+    if name == "LoadPlanner":  # torch.distributed.checkpoint is slow to import
+        from .planner import LoadPlanner
+
+        return LoadPlanner
     return class_named(name)
 
 

@@ -11,6 +11,21 @@ from .options import GROUP_DEFAULTS, IMPLIED, STORAGE_DEFAULTS, TORCH_DEFAULTS
 Group = dict[str, Any]
 
 
+def merged_entries(saved: Mapping[Any, Any]) -> dict[Any, Any]:
+    """torch.distributed.checkpoint leaves what it has unpickled for parameter 0 under the key "0"."""
+    state = dict(saved)
+    for key, entry in saved.items():
+        if isinstance(key, int) and isinstance(entry, Mapping) and isinstance(saved.get(str(key)), Mapping):
+            state[key] = _overlaid(entry, state.pop(str(key)))
+    return state
+
+
+def _overlaid(old: Any, new: Any) -> Any:
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return {**old, **{name: _overlaid(old.get(name), value) for name, value in new.items()}}
+    return new
+
+
 def merged_groups(rule: Signature, groups: Sequence[Group], state_dict: Any) -> list[Group]:
     """The saved groups, with the optimizer's own storage formats and any options that they lack."""
     if not isinstance(state_dict.get("state"), Mapping) or not isinstance(

@@ -13,12 +13,22 @@ from .shards import local_part
 
 # Codes don't take their state's name, under which torch would cast them and use them as values.
 CODES = "_8bit"
+SCALES = "_scale"
 # An attribute of scales. It follows them through pickles, where a new key would break older checkpoints.
 _COUNT = "codes_numel"
 
 
 def has_codes(entry: Any) -> bool:
     return isinstance(entry, Mapping) and any(str(key).endswith(CODES) for key in entry)
+
+
+def unpacked(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry with the codes and scales that `LoadPlanner` has read under their own keys."""
+    flat = dict(entry)
+    for name, value in entry.items():
+        if isinstance(value, Mapping) and value.keys() == {CODES, SCALES}:
+            flat |= {name + suffix: part for suffix, part in flat.pop(name).items()}
+    return flat
 
 
 def pair(codes: torch.Tensor, scales: torch.Tensor) -> None:
@@ -70,6 +80,10 @@ class RowScales(torch.Tensor):
         from torch.distributed.checkpoint import metadata, planner
 
         return [planner.WriteItem(metadata.MetadataIndex(key), planner.WriteItemType.BYTE_IO)]
+
+    def new_empty(self, *args: Any, **kwargs: Any) -> "RowScales":
+        """`dcp.async_save` stages a copy through this."""
+        return super().new_empty(*args, **kwargs).as_subclass(RowScales)
 
     def _plain(self) -> torch.Tensor:
         plain = self.as_subclass(torch.Tensor)

@@ -18,7 +18,7 @@ from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.state import state_dict
 from ..runtime.state.parameter import Parameter
 from ..runtime.step.settings import presence, switched_on
-from .coded import CODES, RowScales, check_paired, decoded, pair
+from .coded import CODES, RowScales, check_paired, decoded, pair, unpacked
 from .foreign import dequantised, translated
 from .options import Options
 from .shards import Sharding, local_part, resharding_error
@@ -137,7 +137,7 @@ class Member:
     def load(self, entry: Mapping[str, Any], checkpoint: bool, replaced: "Member | None" = None) -> None:
         """Copy in the states of an entry, which may be an edited one of `replaced`."""
         parameter, rule, as_given = self.parameter, self.parameter.source.signature.name, entry
-        entry = translated(rule, entry, parameter.label)
+        entry = translated(rule, unpacked(entry), parameter.label)
         names = self._own_keys(entry)
         self._taken = set(names) | (as_given.keys() - entry.keys())
         self._lists_count |= "step" in entry

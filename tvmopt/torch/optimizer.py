@@ -21,7 +21,7 @@ from ..runtime.process.locks import give_way, new_lock
 from ..runtime.process.signals import Uninterrupted
 from ..runtime.state.parameter import Parameter
 from ..runtime.step.swap import not_training
-from .checkpoint import merged_groups
+from .checkpoint import merged_entries, merged_groups
 from .coded import has_codes
 from .foreign import Peer
 from .member import awaits_memory, check_unwrapped
@@ -374,7 +374,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def stage(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             saved = merged_groups(self._source.signature, self.param_groups, given)
-            rest, groups = dict(given["state"]), []
+            rest, groups = merged_entries(given["state"]), []
             state: dict[torch.Tensor, Any] = {}
             for group, own in zip(saved, self.param_groups, strict=True):
                 pairs = zip(group["params"], own["params"], strict=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..runtime.process.locks import new_lock
-from .coded import CODES
+from .coded import CODES, SCALES
 from .shards import local_part
 
 _EDITS = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
@@ -162,7 +162,7 @@ class Entry(_ReportingDict):
     def __delitem__(self, name: str) -> None:
         if self._has_codes(name):
             super().pop(name, None)
-            super().pop(f"{name}_scale", None)
+            super().pop(name + SCALES, None)
             name += CODES
         super().__delitem__(name)
 

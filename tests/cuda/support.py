@@ -14,7 +14,7 @@ from tests.reference import RULES
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA GPU")
 
-# Every rule and every format. 9 and 4 share no factor, so no pair of formats comes twice.
+# Every rule and every format. 9 and 4 share no factor, so every pair of formats comes.
 SAMPLE = list(zip(RULES, itertools.cycle(WEIGHT_FORMATS), itertools.cycle(STATE_FORMATS)))
 
 # Tests share these so as to share compiled kernels.

@@ -55,6 +55,23 @@ def test_rows_and_columns_with_no_gradient_stay(rng):
         assert np.array_equal(checked.weight[grad == 0], weight[grad == 0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FACTORED)
+def test_a_vector_s_8_bit_state_moves_it_as_far_and_flings_nothing(name, rng):
+    grads, moved, largest = 0.01 + normal(rng, (1000, 1024), scale=0.01), [], []
+    for state in ("float32", "8bit"):
+        plain, beside, steps = np.zeros(1024, np.float32), np.zeros(256, np.float32), []
+        opt = tvmopt.create(name, [plain, beside], state=state)
+        for grad in grads:
+            before = beside.copy()
+            opt.step([grad, np.append(np.float32(1e8), grad[:255])])
+            steps.append(np.abs(beside - before)[1:].max())
+        moved.append(plain.mean())
+        largest.append(max(steps))
+    assert largest[1] <= 3 * largest[0]
+    assert moved[1] == pytest.approx(moved[0], rel=0.05)
+
+
 def test_no_temporary_is_of_the_weight_s_size(rng):
     weight = normal(rng, (1024, 1024))
     for name in FACTORED:

@@ -161,6 +161,8 @@ def test_what_prodigy_can_t_do_is_refused():
 
 def test_schedule_free_resumes_in_the_mode_that_it_was_saved_in():
     opt, resumed = (tvmopt.torch.ScheduleFreeAdamW(parameters(), lr=0.1) for _ in range(2))
+    opt.eval()  # with no state yet
+    opt.train()
     train(opt)
     p = held(opt)[0]
     expected, loss = p + (1 - 1 / 0.9) * (opt.state[p]["z"] - p), (p * p).sum()

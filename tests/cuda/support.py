@@ -77,12 +77,13 @@ class Hardware:
     def put(values):
         if values.dtype == bfloat16:
             return torch.from_numpy(values.view(np.int16).copy()).cuda().view(torch.bfloat16)
-        return torch.from_numpy(values.copy()).cuda()
+        return torch.from_numpy(np.array(values, order="C")).cuda()
 
     tensor = put
 
     @staticmethod
     def get(tensor):
+        torch.cuda.synchronize()
         if tensor.dtype == torch.bfloat16:
             return tensor.cpu().view(torch.int16).numpy().view(bfloat16)
         return tensor.cpu().numpy()

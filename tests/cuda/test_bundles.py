@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tvmopt
-from tests.cuda.support import needs_nvcc, problem, run
+from tests.cuda.support import needs_gpu, needs_nvcc, problem, run
 from tests.deploy import tools
 from tests.harness import refused
 from tvmopt.compiler import targets
@@ -95,6 +95,13 @@ def test_a_gpu_newer_than_nvcc_gets_its_newest_ptx(cli, tmp_path):
     cli("build", *PLAIN_SGD, "-o", "out", "--target", f"sm_{newest + 10}")
     [library] = (tmp_path / "out").glob("*.so")
     assert images(library) == {(PTX, newest)}
+
+
+@needs_gpu
+def test_older_ptx_alone_runs_on_hardware(cli, monkeypatch):
+    monkeypatch.setattr(nvcc, "_ask", lambda *_: "compute_75")
+    cli("build", *PLAIN_SGD, "-o", "out", "--target", "cuda")
+    assert cli.json("verify", "out")["passed"]
 
 
 def test_a_gpu_older_than_nvcc_is_refused_by_name(tmp_path, monkeypatch):

@@ -52,6 +52,7 @@ def test_it_stops_at_once_with_no_gpu(check_gpu):
 def test_it_goes_on_after_a_failure_and_reports_it(check_gpu):
     done, calls = check_gpu("memcheck")
     assert done.returncode == 1 and re.findall("FAILED: (.*)", done.stdout) == ["memcheck"]
+    assert sum("tests/cuda/graphs" in call for call in calls) == 2
     assert calls[-1] == ["-m", "benchmarks.cuda"]
 
 

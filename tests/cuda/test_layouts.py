@@ -1,5 +1,6 @@
 """Lengths, alignment, strides, lists and schedules: none may change a result."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -153,6 +154,30 @@ def test_launches_do_not_grow_with_the_list(emulator, rng):
     assert emulator.variable("launches").value - launches == 2
     # Four loads and three stores for every four elements.
     assert emulator.library.wide_access_count() - wide == 7 * 128 * 200 // 4
+
+
+@pytest.mark.parametrize("weight_as", [plain, every_second])
+def test_strided_and_resting_steps_allocate_nothing_once_warm(gpu, rng, weight_as):
+    params, steps = problem(rng, [(20, 30), (40, 50), 5, 9], steps=4)
+    for grads in steps[1:]:
+        grads[3] = None
+    weights = [weight_as(gpu, params[0]), *map(gpu.put, params[1:])]
+    ways = plain if weight_as is every_second else transposed, transposed, plain, plain
+    placed = [[x if x is None else way(gpu, x) for way, x in zip(ways, each, strict=True)] for each in steps]
+    opt = tvmopt.create("adamw", weights, max_grad_norm=1e6)
+    for number, grads in enumerate(placed):
+        with gpu.never_allocating() if number > 1 else contextlib.nullcontext():
+            opt.step(grads)
+    assert bits(gpu, opt, weights) == run(gpu, "adamw", params, steps, max_grad_norm=1e6)
+
+
+def test_a_strided_gradient_costs_one_launch_more_than_a_plain_one(emulator, rng):
+    [weight], steps = problem(rng, [(20, 30)])
+    opt, launches = tvmopt.create("adamw", [emulator.put(weight)]), emulator.variable("launches")
+    for [grad] in steps:
+        given, before = transposed(emulator, grad), launches.value
+        opt.step([given])
+    assert launches.value - before == 3
 
 
 SPECS = [Spec("adamw"), Spec("adamw", (), "bfloat16", "bfloat16", "stochastic", "8bit")]

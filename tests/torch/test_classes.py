@@ -143,7 +143,7 @@ def test_a_subclass_works():
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"capturable": True}, ValueError, "capturable"),
+        ({"capturable": "yes"}, TypeError, "capturable"),
         ({"differentiable": True}, ValueError, "differentiable"),
         ({"lr": -1}, ValueError, "lr is -1"),
         ({"betas": (0.9, 1.0)}, ValueError, "betas"),

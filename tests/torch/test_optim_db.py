@@ -13,7 +13,7 @@ from tests.torch.pairs import IN_TORCH, close, held, normal, parameters, through
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", IN_TORCH)]
 
 # Options that are refused by name.
-REFUSED = ("differentiable", "capturable")
+REFUSED = ("differentiable",)
 # torch's errors that are none here, by their descriptions.
 ACCEPTED = {
     "complex not supported": "SparseAdam takes complex parameters as the other classes do",

@@ -123,7 +123,8 @@ class Optimizer:
     def _configure(self, options: dict[str, Any]) -> None:
         """Take all of the options, or raise and take none."""
         own = {name: value for name, value in options.items() if name not in OPTIONS}
-        settings = Settings(self._signature, self._keys, own, OPTIONS, leave_on_gpu=True)
+        unchecked = [name for name, hyper in self._signature.hypers.items() if hyper.skips]  # no domain
+        settings = Settings(self._signature, self._keys, own, OPTIONS, leave_on_gpu=unchecked)
         gate, threads = parse_gate(options["max_grad_norm"], options["skip_nonfinite"]), options["threads"]
         threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
         self._settings, self._gate, self._threads, self._options = settings, gate, threads, options

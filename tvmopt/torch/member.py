@@ -17,7 +17,7 @@ from ..runtime.devices.host import bytes_of
 from ..runtime.errors import FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.state import state_dict
 from ..runtime.state.parameter import Parameter
-from ..runtime.step.settings import presence, switched_on
+from ..runtime.step.settings import on_host, presence, switched_on
 from .coded import CODES, RowScales, check_paired, decoded, pair, unpacked
 from .foreign import dequantised, translated
 from .options import Options
@@ -84,7 +84,8 @@ class Member:
         weight = _as_pairs(local_part(tensor))
         present = switched_on(presence(source.signature, options.values), 0)
         storage, switches = options.variant.storage, options.variant.switches
-        self.parameter = Parameter(source, key, weight, storage, switches, present, options.values[0], 0)
+        values = on_host(options.values)[0]
+        self.parameter = Parameter(source, key, weight, storage, switches, present, values, 0)
         rule, label = source.signature.name, self.parameter.label
         if self._complex and self.parameter.first_layout.by_row:
             raise InvalidValueError(f"{rule} works on rows of real numbers, but {label} is complex")
@@ -212,6 +213,7 @@ class Member:
                 held.data = view
                 shown[name] = held
         entry.count, entry.lists_count = shown["step"], self._lists_count
+        entry.copies_count = not self._variant.capturable
         if not self._lists_count:
             del shown["step"]
         for name in self._taken - shown.keys():

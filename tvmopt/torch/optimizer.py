@@ -15,6 +15,7 @@ from ..runtime.abi.signature import Signature, parse_flag
 from ..runtime.abi.spec import MODE, weight_format
 from ..runtime.bundles.bundle import Bundle, BundledRule
 from ..runtime.devices.base import KernelSource
+from ..runtime.devices.cuda.streams import uncapturable
 from ..runtime.errors import Error, FormatError, InvalidTypeError, InvalidValueError
 from ..runtime.process.cpus import default_threads
 from ..runtime.process.locks import give_way, new_lock
@@ -48,7 +49,8 @@ class Optimizer(torch.optim.Optimizer):
         skip_nonfinite: skip a step in which any gradient is NaN or infinite.
         seed: for stochastic rounding.
         foreach, fused: accepted; every step is fused.
-        capturable, differentiable: must be False.
+        capturable: let a CUDA graph capture steps, which then leave a tensor `lr` on the GPU.
+        differentiable: must be False.
 
     For the whole optimizer:
         bundle: a folder from `tvmopt build`, to run without a compiler.
@@ -101,6 +103,7 @@ class Optimizer(torch.optim.Optimizer):
         self._roster: Roster | None = None
         self._steppers: dict[torch.Tensor | None, Stepper] = {}  # None for the one over all parameters
         self._last: Stepper | None = None
+        self._captured: set[Stepper] = set()  # a graph may replay their steps at any time
         self._stepped: object = True
         self._epoch = Parameter.epoch
         self._lock = new_lock()
@@ -184,8 +187,12 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler can't unscale float16 gradients, so the kernels do. Others it treats as with torch."""
-        return has_float16_gradients(self.param_groups)
+        """GradScaler can't unscale float16 gradients, nor skip without waiting, so then the kernels do."""
+        return self._capturable or has_float16_gradients(self.param_groups)
+
+    @property
+    def _capturable(self) -> bool:
+        return all(group.get("capturable") for group in self.param_groups)
 
     def _current(self) -> Roster:
         """The roster, made anew if anything but hyperparameters has changed."""
@@ -226,16 +233,18 @@ class Optimizer(torch.optim.Optimizer):
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         give_way()
         with self._lock:
-            if found_inf is not None and found_inf:
+            if self._table.watch.copying and self._last and self._last.capturing:
+                raise uncapturable("a step after a read of decoded 8-bit state; drop that, and step once")
+            if found_inf is not None and not self._capturable and found_inf:
                 self._stepped, self._last = False, None
                 report_skip(self)
             else:
-                self._run(self._stepper_of_all, 1.0 if scale is None else 1 / float(scale))
+                self._run(self._stepper_of_all, scale, found_inf)
                 if self._epoch != Parameter.epoch:
                     self._epoch = Parameter.epoch
                     self._current().install(self._table)
                 self._table.renew_copies()
-                if self._peer.logs:
+                if self._peer.logs and not self._capturable:
                     self._show_scalars(self.param_groups)
         return loss
 
@@ -274,19 +283,19 @@ class Optimizer(torch.optim.Optimizer):
     def step_parameter(self, parameter: torch.Tensor) -> None:
         """Update one parameter, as from `register_post_accumulate_grad_hook`. Step hooks don't run."""
         with self._lock:
-            self._run(lambda: self._stepper_of(parameter), 1.0)
+            self._run(lambda: self._stepper_of(parameter))
             if self._roster:
                 self._roster.install_one(self._roster.seats[parameter], self._table)
             self._table.renew_copies(parameter)
             self._opt_called = True  # or else a scheduler warns that it runs before the first step
 
-    def _run(self, prepare: Callable[[], Stepper], unscale: float) -> None:
+    def _run(self, prepare: Callable[[], Stepper], scale: Any = None, found_inf: Any = None) -> None:
         threads = self._threads or default_threads()
         if self._signature.swaps and not all(group.get(MODE, True) for group in self.param_groups):
             raise not_training(self._signature)
         try:
             stepper = prepare()
-            self._stepped = stepper.step(unscale, threads)
+            self._stepped = stepper.step(scale, found_inf, threads)
         except InvalidValueError:
             for seat in self._roster.seats.values() if self._roster else ():
                 check_unwrapped(seat.tensor.grad, f"the gradient of parameter {seat.key!r}")
@@ -295,8 +304,10 @@ class Optimizer(torch.optim.Optimizer):
                 raise
             self._refreshed()
             stepper = prepare()
-            self._stepped = stepper.step(unscale, threads)
+            self._stepped = stepper.step(scale, found_inf, threads)
         self._last = stepper
+        if stepper.captured:
+            self._captured.add(stepper)
 
     def _stepper_of_all(self) -> Stepper:
         roster = self._current()

@@ -27,11 +27,6 @@ OPTIMIZER_DEFAULTS = {"bundle": None, "threads": None, "shard_group": None, "exp
 # torch's Adam reads these from a checkpoint's groups, and would otherwise take them to be False.
 IMPLIED = {"adamw": {"decoupled_weight_decay": True}, "amsgrad": {"amsgrad": True}}
 
-_REFUSED = {
-    "capturable": "a step can't be captured in a CUDA graph",
-    "differentiable": "autograd can't see into the kernels",
-}
-
 
 def usual_options(rule: Signature) -> dict[str, Any]:
     """The default of each option that a group has."""
@@ -71,6 +66,7 @@ class Variant:
 
     storage: Storage
     switches: frozenset[str]
+    capturable: bool
 
 
 def _is_constant(value: Any) -> bool:
@@ -130,9 +126,11 @@ class Options:
         for name in names:
             if name not in group:
                 raise InvalidValueError(f"a parameter group has no {name!r}")
-        for name, reason in _REFUSED.items():
-            if group[name]:
-                raise InvalidValueError(f"{name}=True is not supported: {reason}")
+        if group["differentiable"]:
+            raise InvalidValueError(
+                "differentiable=True is not supported: autograd can't see into the kernels"
+            )
+        capturable = parse_flag("capturable", _as_torch_reads(Switch(), group["capturable"]))
         for name in implied:
             if not parse_flag(name, group[name]):
                 raise InvalidValueError(f"{name}=False is not supported by {rule.name}; use Adam")
@@ -141,10 +139,12 @@ class Options:
         self._looks_ahead = rule.name == "sgd" and "params" in group and given["nesterov"] is True
         if self._looks_ahead:
             rule = replace(rule, options={**rule.options, "nesterov": Switch()})
-        self._settings = Settings(rule, [], given)
+        rate = rule.hypers.get("lr") if capturable and not new else None
+        stays = rate and not rate.shared and rate.switch != "nonzero"  # or else the host needs its value
+        self._settings = Settings(rule, [], given, leave_on_gpu=["lr"] if stays else [])
         self.values: np.ndarray = self._settings.values({})
         storage = Storage.parse(group["weights"], group["state"], group["duplicates"])
-        self.variant = Variant(storage, self._switches())
+        self.variant = Variant(storage, self._switches(), capturable)
         self.gate = (
             parse_gate(group["max_grad_norm"], _as_torch_reads(Switch(), group["skip_nonfinite"])) or Gate()
         )

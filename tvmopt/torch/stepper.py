@@ -1,5 +1,6 @@
 """Runs a step for some members, with one gradient norm for all of them and for all shards."""
 
+import bisect
 import functools
 import math
 import operator
@@ -13,10 +14,13 @@ import torch
 
 from ..runtime.abi.job import MOST_POOLED
 from ..runtime.abi.signature import Signature
+from ..runtime.arrays.views import View
+from ..runtime.devices.cuda.streams import uncapturable
 from ..runtime.errors import InvalidValueError
 from ..runtime.process.signals import Uninterrupted
 from ..runtime.step import joint as sharing
 from ..runtime.step import settings
+from ..runtime.step.capture import CapturableEngine
 from ..runtime.step.engine import Engine, Gate
 from ..runtime.step.swap import swap
 from .options import Options
@@ -37,17 +41,23 @@ class _JointGate(Gate):
 class _Part:
     """Parameters that share a gate, and the process groups that hold their other shards."""
 
-    def __init__(self, rule: Signature, seats: Sequence[Seat], gate: Gate, spans: tuple[Any, ...]) -> None:
+    def __init__(
+        self, rule: Signature, seats: Sequence[Seat], gate: Gate, spans: tuple[Any, ...], kind: type[Engine]
+    ) -> None:
         self.gate, self.spans = gate, spans
         members = [seat.member for seat in seats if seat.member]
-        self.engine = Engine(rule, [member.parameter for member in members])
+        self.engine = kind(rule, [member.parameter for member in members])
         self._tensors = [member.tensor for member in members]
         self._groups = np.array([seat.group for seat in seats if seat.member], np.intp)
         self._indirect = [(i, member) for i, member in enumerate(members) if member.indirect]
         self.values = np.zeros((1, rule.width))
 
-    def set_values(self, rows: np.ndarray) -> None:
-        self.values = rows[self._groups] if len(rows) > 1 and len(self._groups) else rows[:1]
+    def set_values(self, rows: np.ndarray, fetches: Sequence[tuple[int, settings.Fetch]]) -> None:
+        """`rows` has one for each group. `fetches` come with their groups' numbers."""
+        values = rows[self._groups] if len(rows) > 1 and len(self._groups) else rows[:1]
+        start = functools.partial(bisect.bisect_left, self._groups)
+        own = [fetch._replace(first=start(group), end=start(group + 1)) for group, fetch in fetches]
+        self.values = settings.with_fetches(values, own)
 
     def gradients(self) -> list[Any]:
         grads = list(map(gradient_of, self._tensors))
@@ -142,11 +152,13 @@ class Stepper:
                 check_apart(shard_group, tuple(sharding.mesh.get_all_groups()), label)
             kind = options[seat.group].gate.max_norm, sharding.groups if sharding else ()
             parts.setdefault(kind, []).append(replace(seat, group=numbers[seat.group]))
+        engine = CapturableEngine if all(group.variant.capturable for group in options) else Engine
         self._parts = [
-            _Part(rule, part, Gate(limit, skips), spans)
+            _Part(rule, part, Gate(limit, skips), spans, engine)
             for (limit, spans), part in (parts or {(math.inf, ()): []}).items()
         ]
         self._joint = len(self._parts) > 1 or bool(self._parts[0].spans or self._shard_groups)
+        self._capturable = [x.engine for x in self._parts if isinstance(x.engine, CapturableEngine)]
         self._rows: list[np.ndarray] = []
         self._skips = False
         self._norm: float | None = None
@@ -158,11 +170,37 @@ class Stepper:
     def grad_norm(self) -> float | None:
         return self._norm if self._joint else self._parts[0].engine.grad_norm
 
-    def step(self, unscale: float, threads: int) -> object:
-        """Falsy if the step was skipped. On a GPU, asking for its truth waits for the device."""
+    @property
+    def capturing(self) -> bool:
+        return any(engine.capturing for engine in self._capturable)
+
+    @property
+    def captured(self) -> bool:
+        """Whether a graph uses its memory."""
+        return bool(self._capturable and self._capturable[0].captured)
+
+    def _left_on_gpu(self, name: str, value: Any) -> View | None:
+        """One of GradScaler's tensors, if the kernels can read it where it is."""
+        view = settings.on_gpu(name, value) if self._capturable and not self._joint else None
+        if view and [view.device] == list(self._capturable[0].gpus):
+            return view
+        if isinstance(value, torch.Tensor) and self.capturing:
+            raise uncapturable(f"a step whose {name} is not on the one GPU of all its parameters")
+        return None
+
+    def step(self, scale: Any, found_inf: Any, threads: int) -> object:
+        """Falsy if the step was skipped. On a GPU, asking for its truth waits for the device.
+
+        `scale` and `found_inf` are GradScaler's, or None.
+        """
+        if self._joint and self.capturing:
+            raise uncapturable("sums across shards, or across groups that differ in max_grad_norm")
+        scale_there = None if scale is None else self._left_on_gpu("grad_scale", scale)
+        found_there = None if found_inf is None else self._left_on_gpu("found_inf", found_inf)
         self._take_values()
-        if self._skips:
+        if self._skips or (found_inf is not None and not found_there and found_inf):
             return False
+        unscale = 1.0 if scale is None or scale_there else 1 / float(scale)
         grads = [part.gradients() for part in self._parts]
         if self._joint:
             with ExitStack() as writing:
@@ -173,8 +211,10 @@ class Stepper:
             self._norm = math.sqrt(joint.total[0]) * abs(unscale)
         else:
             [part] = self._parts
-            gate = replace(part.gate, unscale=unscale) if unscale != 1 else part.gate
-            needed = gate.measures or unscale != 1
+            gate = part.gate
+            if scaled := unscale != 1 or scale_there or found_there:
+                gate = replace(gate, unscale=unscale, scale=scale_there, found_inf=found_there)
+            needed = gate.measures or scaled
             stepped = part.engine.step(grads[0], None, part.values, gate if needed else None, threads)
         for part, part_grads in zip(self._parts, grads, strict=True):
             part.tell_autograd(part_grads)
@@ -191,8 +231,9 @@ class Stepper:
     def _take_values(self) -> None:
         rows = [group.values for group in self._options]
         if len(rows) != len(self._rows) or any(map(operator.is_not, rows, self._rows)):
-            settings.check_shared(self._rule, stacked := np.concatenate(rows))
+            settings.check_shared(self._rule, stacked := np.asarray(np.concatenate(rows)))
             self._rows = rows
             self._skips = settings.skips(self._rule, stacked)
+            fetches = [(group, x) for group, row in enumerate(rows) for x in settings.fetches_of(row)]
             for part in self._parts:
-                part.set_values(stacked)
+                part.set_values(stacked, fetches)

@@ -139,10 +139,12 @@ class Entry(_ReportingDict):
         self._copies: dict[str, tuple[torch.Tensor, object]] = {}
         self.count: torch.Tensor | None = None  # a view of the kernels' own
         self.lists_count = True  # or else it is listed once someone asks for it
+        self.copies_count = True  # a copy would miss a graph's replays, and make steps wait
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        return self.watch.counts.lend(value) if name == "step" and value is self.count is not None else value
+        is_count = name == "step" and value is self.count is not None
+        return self.watch.counts.lend(value) if is_count and self.copies_count else value
 
     def _has_codes(self, name: Any) -> bool:
         return name in self.decoders and super().__contains__(name + CODES)

@@ -76,9 +76,9 @@ class Emulator:
             yield
         assert self.variable("last_stream").value == handle
 
-    def call(self, name, *arguments):
-        """Call the driver as another library would, on the first GPU."""
-        self.library.cuCtxPushCurrent_v2(ctypes.c_int64(1))
+    def call(self, name, *arguments, index=0):
+        """Call the driver as another library would."""
+        self.library.cuCtxPushCurrent_v2(ctypes.c_int64(1 + index))
         try:
             words = (ctypes.c_uint64(x) if isinstance(x, int) else x for x in arguments)
             assert getattr(self.library, name)(*words) == 0, name

@@ -40,7 +40,8 @@ class WithTorch(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if operator.is_view or all(self._device(x) < 0 for x in tree_leaves((args, kwargs))):
+        untouched = operator.is_view or operator is torch.ops.aten.new_empty.default
+        if untouched or all(self._device(x) < 0 for x in tree_leaves((args, kwargs))):
             return operator(*args, **kwargs)
         if self.variable("capturing").value:
             raise RuntimeError("operation not permitted when stream is capturing")
@@ -57,13 +58,13 @@ class WithTorch(TorchDispatchMode):
         memory.array = array
         return torch.frombuffer(memory, dtype=getattr(torch, array.dtype.name)).view(array.shape)
 
-    def _allocate(self, size):
+    def _allocate(self, size, index):
         """As torch's cache does, it reuses a block after the work of its own stream, or of a recorded one."""
         if size > 1 << 30:
             raise torch.OutOfMemoryError("CUDA out of memory")
         address = ctypes.c_uint64()
-        assert self.library.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_uint64(size)) == 0
-        block = self._blocks[address.value] = SimpleNamespace(size=size, stream=self._home)
+        self.call("cuMemAlloc_v2", ctypes.byref(address), size, index=index)
+        block = self._blocks[address.value] = SimpleNamespace(size=size, stream=self._home, index=index)
         tensor = torch.frombuffer(_bytes_at(address.value, size), dtype=torch.uint8)
         tensor.record_stream = lambda stream: setattr(block, "stream", stream.cuda_stream)
         weakref.finalize(tensor, self._free, address.value)
@@ -71,7 +72,7 @@ class WithTorch(TorchDispatchMode):
 
     def _free(self, address):
         if block := self._blocks.pop(address, None):
-            self.call("cuMemFreeAsync", address, block.stream)
+            self.call("cuMemFreeAsync", address, block.stream, index=block.index)
 
     @contextlib.contextmanager
     def _allocating_on(self, stream):
@@ -83,8 +84,9 @@ class WithTorch(TorchDispatchMode):
         empty, make_view, expect = torch.empty, View.__init__, Binding.expect
 
         def placed_empty(*size, device=None, **options):
-            on_gpu = str(device).startswith("cuda")
-            return self._allocate(*size) if on_gpu else empty(*size, device=device, **options)
+            if str(device).startswith("cuda"):
+                return self._allocate(*size, torch.device(device).index)
+            return empty(*size, device=device, **options)
 
         def placed_view(view, *fields, **named):
             make_view(view, *fields, **named)

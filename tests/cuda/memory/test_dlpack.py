@@ -5,10 +5,11 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import tvmopt
 from tests.cuda.emulator import DeviceArray
-from tests.cuda.support import ones
+from tests.cuda.support import Hardware, needs_gpu, ones
 from tvmopt.runtime.arrays.views import CUDA
 
 OWN_STREAM = 3
@@ -63,3 +64,26 @@ def test_a_capsule_lasts_until_the_gpu_has_read_it_and_no_longer(emulator):
     assert set(emulator.get(weights[0])) == {0.25}
     opt.step([source])
     assert [memory() for memory in memories] == [None] * 3
+
+
+@needs_gpu
+def test_a_gradient_from_another_stream_is_awaited_and_kept_on_hardware():
+    class Foreign:
+        def __init__(self, tensor):
+            self._tensor, self.__dlpack_device__ = tensor, tensor.__dlpack_device__
+
+        def __dlpack__(self, **options):
+            with torch.cuda.stream(side):
+                return self._tensor.__dlpack__(**options)
+
+    side, [weight] = torch.cuda.Stream(), ones(Hardware)
+    opt = tvmopt.create("sgd", [weight], lr=0.25)
+    opt.step([Foreign(torch.zeros_like(weight))])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side), Hardware.busy():
+        grads = [Foreign(torch.ones_like(weight))]
+    with Hardware.busy(), Hardware.busy():
+        opt.step([grads.pop()])
+    with torch.cuda.stream(side):
+        torch.full_like(weight, torch.nan)  # in the gradient's memory, if that is free
+    assert set(Hardware.get(weight)) == {0.75}

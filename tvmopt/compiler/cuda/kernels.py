@@ -11,7 +11,7 @@ from typing import Any
 
 from ...runtime.abi.formats import BLOCK, DTYPES, ITEMSIZE
 from ...runtime.abi.job import Column, partial_width
-from ...runtime.abi.passes import Pass, Phase
+from ...runtime.abi.passes import FetchForm, Pass, Phase
 from ...schedules.cuda import Knobs
 from ..formats import storage
 from ..front.kernel import Kernel
@@ -34,8 +34,7 @@ _GRIDS = {"total": "ONE_WARP", "pool": "ONE_WARP", "columns": "JOB_WARPS", "upda
 
 def launches(kernel: Kernel) -> list[tuple[Pass, str]]:
     """Each function, in order, with what its grid covers. A pass that adds up partial sums has two."""
-    skips = any(hyper.skips for hyper in kernel.rule.signature.hypers.values())
-    found = [(Pass("fetch", Phase.FETCH), "JOB_THREADS")] if skips else []
+    found = [(Pass("fetch", Phase.FETCH), "JOB_THREADS")]
     for each in kernel.layout.passes:
         if each.kind in ("total", "pool", "combine") and found[-1][0].kind != "pool":
             found.append((Pass("fold", each.bit, stage=each.stage), "JOB_WARPS"))
@@ -94,13 +93,16 @@ class _Writer:
         return _FoldedJob.at(self.code, self.kernel, self.table, index)
 
     def fetch(self) -> None:
-        """Copy a hyperparameter that lives on the device into each job."""
+        """Copy a number that lives on the device to a word that is `column` past each job's start."""
         code = self.code
         address, column, form = code.parameters("address", "column", "form")
+        jobs, one = form >> FetchForm.JOBS_SHIFT, code.value(1.0, "float64")
+        mine, inverts = code.thread < jobs.equals(0).select(self.count, jobs), form & FetchForm.RECIPROCAL
         for place, dtype in enumerate(DTYPES):
-            with code.when((code.thread < self.count) & form.equals(place)):
-                value = storage.widen(code.memory(address, storage.container(dtype)).load(0), dtype)
-                self._job(code.thread).numbers.store(column, value.to("float64"))
+            with code.when(mine & (form & FetchForm.DTYPE).equals(place)):
+                stored = code.memory(address, storage.container(dtype)).load(0)
+                value = storage.widen(stored, dtype).to("float64")
+                self._job(code.thread).numbers.store(column, inverts.equals(0).select(value, one / value))
 
     def prepare(self) -> None:
         [gate] = self.code.parameters("gate")

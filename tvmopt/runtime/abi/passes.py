@@ -8,9 +8,17 @@ class Phase:
     """Masks of passes. One call runs those of a kernel's passes that its mask names, in the list's order."""
 
     NORM = 1 | 2
-    FETCH = 1 << 8  # no pass: it has a GPU copy a hyperparameter into the jobs
+    FETCH = 1 << 8  # no pass: it has a GPU copy a number into the jobs or the gate; see FetchForm
     SWAP = 64 | 128  # its call has 1 for the gate to train, and 0 to evaluate
     STEP = ~(NORM | FETCH | SWAP)
+
+
+class FetchForm:
+    """The bits that say how a GPU fetches a number. Bundle format 1 knows only the first."""
+
+    DTYPE = 3  # its place among DTYPES
+    RECIPROCAL = 4
+    JOBS_SHIFT = 3  # from here on, how many jobs get it, or 0 for all
 
 
 @dataclass(frozen=True)

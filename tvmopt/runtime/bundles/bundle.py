@@ -51,7 +51,7 @@ class Module:
     def kernel(self, spec: Spec) -> LoadedKernel:
         group = self.library[f"{spec.name}_group"] if spec.mode == "rows" else None
         jobs, knobs = self.library[f"{spec.name}_jobs"], tuple(self.run_time[spec])
-        return LoadedKernel(self.layouts[spec], jobs, knobs, group, self.path, takes_bags=self.format > 1)
+        return LoadedKernel(self.layouts[spec], jobs, knobs, group, self.path, self.format)
 
 
 class Bundle:

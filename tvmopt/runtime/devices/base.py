@@ -21,7 +21,7 @@ class LoadedKernel:
     knobs: tuple[int, ...]
     group: Any  # (indices, index_bytes, count, height, workspace), for row kernels
     library: Path
-    takes_bags: bool
+    format: int  # of its bundle
 
 
 class KernelSource(Protocol):

@@ -1,18 +1,20 @@
 """Runs checked tasks, a table at a time. Arrays that a kernel can't walk are staged."""
 
+import bisect
 import copy
 import functools
-import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ..abi.job import SEGMENT, Column, lines_per_segment
 from ..abi.passes import Pass, Phase
-from ..arrays.views import CPU, View
+from ..arrays.views import CPU, DeviceId
 from ..devices import device_for
-from ..devices.base import LoadedKernel
+from ..devices.base import Buffer, LoadedKernel
+from .settings import Fetch
 from .table import Job, job_table
 from .tasks import Task
 from .workspace import Need
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from ..devices.cuda.launcher import GpuLauncher, Outcome
 
 _STAGED_SEGMENTS, _GPU_STAGED_SEGMENTS = 16, 256  # a piece must fit a cache, or be worth its launches
+_FETCHED = 0x7FF4_0000_0000_0002  # a NaN that nobody gives, so the next number counts as a change to send
 
 
 class Batch:
@@ -31,7 +34,7 @@ class Batch:
     def __init__(self, tasks: Sequence[Task]) -> None:
         kernel, device = tasks[0].kernel, tasks[0].parameter.device
         self.layout, self.device_id = kernel.layout, tasks[0].parameter.device_id
-        self._kernel, self.indices = kernel, [task.index for task in tasks]
+        self.kernel, self.indices = kernel, [task.index for task in tasks]
         self._buffers = [task.parameter.memory for task in tasks]
         table, self._partials = job_table(device, self.layout, map(_job, tasks), len(tasks))
         self._launcher_for = functools.partial(device.launcher, kernel)
@@ -44,15 +47,28 @@ class Batch:
         self.table, self._numbers = table, table.view(np.float64)[:, self.layout.hyper_column :]
         self._values: np.ndarray | None = None
         self._launcher = self._launcher_for(table)
+        self._narrowed: Batch | None = None
+
+    @property
+    def on_gpu(self) -> "GpuLauncher":
+        return cast("GpuLauncher", self._launcher)
+
+    def follow(self, grads: Mapping[int, int]) -> None:
+        """Take the addresses of gradients that are laid out as the first were, by parameter."""
+        self.table[:, Column.GRAD] = [grads[index] for index in self.indices]
 
     def without(self, indices: Set[int]) -> "Batch | None":
-        """A batch for one step in which these parameters have no gradient, or None if no job is left."""
+        """A batch for steps in which these parameters have no gradient, or None if no job is left."""
         rows = [row for row, index in enumerate(self.indices) if index not in indices]
         if not rows:
             return None
-        narrowed = copy.copy(self)
-        narrowed.indices = [self.indices[row] for row in rows]
-        narrowed._use(self.table[rows])
+        kept, narrowed = [self.indices[row] for row in rows], self._narrowed
+        if not narrowed or narrowed.indices != kept:
+            narrowed = copy.copy(self)
+            narrowed.indices = kept
+            narrowed._use(self.table[rows])
+            self._narrowed = narrowed
+        narrowed.table[:, Column.GRAD] = self.table[rows, Column.GRAD]
         return narrowed
 
     def set_values(self, values: np.ndarray) -> None:
@@ -63,20 +79,26 @@ class Batch:
     def run(self, phases: int, gate: int, threads: int) -> None:
         self._launcher.run(phases, gate, threads)
 
-    def fetch(self, column: int, value: View) -> None:
-        """Set a hyperparameter from a GPU's memory. Only a batch on another device has to wait for it."""
-        if value.device == self.device_id:
-            cast("GpuLauncher", self._launcher).fetch(self.layout.hyper_column + column, value)
-        else:
-            number = float(device_for(value.device).to_host(value).item())
-            # Zero skips the step too, and NaN is what a launcher's `fetch` leaves in the table.
-            self._numbers[:, column] = 0.0 if math.isnan(number) else number
+    def fetch(self, fetches: Sequence[Fetch]) -> None:
+        """Set hyperparameters from a GPU's memory. Only a batch on another device has to wait for them."""
+        here = []
+        for each in fetches:
+            first, end = (bisect.bisect_left(self.indices, index) for index in (each.first, each.end))
+            if first == end:
+                continue
+            if each.view.device == self.device_id and (each.skips or self.kernel.format > 1):
+                self.table[first:end, column := self.layout.hyper_column + each.column] = _FETCHED
+                here.append((column, range(first, end), each.view))
+            else:
+                self._numbers[first:end, each.column] = each.read()
+        for column, rows, view in here:
+            self.on_gpu.fetch(column, rows, view)
 
     def outcome(self) -> "bool | Outcome":
         """Whether the step just run went ahead."""
         if self.device_id == CPU:
             return bool(self.table[0, Column.ACTIVE])
-        return cast("GpuLauncher", self._launcher).outcome()
+        return self.on_gpu.outcome()
 
 
 def _job(task: Task) -> Job:
@@ -105,12 +127,20 @@ class StagedBatch(Batch):
         most = SEGMENT * (_STAGED_SEGMENTS if self.device_id == CPU else _GPU_STAGED_SEGMENTS)
         self._lines = lines * max(1, most // max(SEGMENT, lines * self._width))
         self._result = Column.OUT if task.out else Column.WEIGHT
-        piece = min(self._count, self._lines * self._width)
         self._staged = {
-            column: (view.transposed(parameter.order), self._device.allocate(piece * view.itemsize))
+            column: replace(view.transposed(parameter.order), owner=None)
             for column, view in zip((Column.WEIGHT, Column.GRAD, Column.OUT), task.views, strict=False)
             if not view.is_dense(parameter.order)
         }
+        piece = min(self._count, self._lines * self._width)
+        self.needs = {(self.device_id, column): piece * x.itemsize for column, x in self._staged.items()}
+        self.flats: Mapping[tuple[DeviceId, int], Buffer] = {}  # which `batched` gives it
+
+    def follow(self, grads: Mapping[int, int]) -> None:
+        if Column.GRAD in self._staged:
+            self._staged[Column.GRAD].address = grads[self.indices[0]]
+        else:
+            super().follow(grads)
 
     def run(self, phases: int, gate: int, threads: int) -> None:
         for each in self.layout.passes:
@@ -130,13 +160,13 @@ class StagedBatch(Batch):
             count = min(self._count - first, self._lines * width)
             job[Column.BEGIN], job[Column.END] = begin, min(lines, begin + self._lines)
             for column in needed:
-                view, flat = self._staged[column]
-                self._device.copy_range(self._kernel, view, first, count, flat, gather=True)
+                view, flat = self._staged[column], self.flats[self.device_id, column]
+                self._device.copy_range(self.kernel, view, first, count, flat, gather=True)
                 job[column] = flat.address - first * view.itemsize
             super().run(sweep.bit, gate, threads)
             if sweep.writes and self._result in self._staged:
-                view, flat = self._staged[self._result]
-                self._device.copy_range(self._kernel, view, first, count, flat, gather=False)
+                view, flat = self._staged[self._result], self.flats[self.device_id, self._result]
+                self._device.copy_range(self.kernel, view, first, count, flat, gather=False)
         job[Column.BEGIN], job[Column.END] = 0, lines
 
 
@@ -153,10 +183,10 @@ class PackedRowsBatch(Batch):
 
     def run(self, phases: int, gate: int, threads: int) -> None:
         if phases & Phase.STEP:
-            self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=True)
+            self._device.copy_rows(self.kernel, self._weight, self._groups, self._flat, gather=True)
         super().run(phases, gate, threads)
         if phases & Phase.STEP:
-            self._device.copy_rows(self._kernel, self._weight, self._groups, self._flat, gather=False)
+            self._device.copy_rows(self.kernel, self._weight, self._groups, self._flat, gather=False)
 
 
 def batched(tasks: Iterable[Task]) -> list[Batch]:
@@ -170,4 +200,13 @@ def batched(tasks: Iterable[Task]) -> list[Batch]:
             shared.setdefault((task.kernel, task.parameter.device_id), []).append(task)
         else:
             alone.append(PackedRowsBatch(task) if task.groups else StagedBatch(task))
+    _share_buffers([batch for batch in alone if isinstance(batch, StagedBatch)])
     return [*map(Batch, shared.values()), *alone]
+
+
+def _share_buffers(batches: Sequence[StagedBatch]) -> None:
+    """They run one after another, and keep nothing there between sweeps."""
+    largest = dict(sorted(need for batch in batches for need in batch.needs.items()))
+    flats = {place: device_for(place[0]).allocate(nbytes) for place, nbytes in largest.items()}
+    for batch in batches:
+        batch.flats = flats

@@ -1,8 +1,7 @@
 """Runs one step over some parameters: check everything, measure the gradients if asked, then update."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from . import settings
 from .batches import Batch
 from .plan import Plan
 from .tasks import Task, checked
-from .workspace import Workspaces
+from .workspace import Pool, Workspaces
 
 if TYPE_CHECKING:
     from ..devices.cuda.launcher import Outcome
@@ -40,6 +39,9 @@ class Gate:
     across_shards: Callable[[np.ndarray], np.ndarray] | None = None
     # Takes a joint rule's sums over this engine's tensors, and what finishes the step given those of all.
     pool: Callable[[np.ndarray, Callable[[np.ndarray], None]], None] | None = None
+    # On the GPU of a CapturableEngine: what divides every gradient, and what skips the step unless 0.
+    scale: View | None = None
+    found_inf: View | None = None
 
     @property
     def measures(self) -> bool:
@@ -68,7 +70,8 @@ class Engine:
         self._values: np.ndarray | None = None
         self._present: dict[str, list[bool]] = {}
         self._skips = False
-        self._on_gpu: dict[int, View] = {}
+        self._fetches: Sequence[settings.Fetch] = ()
+        self._may_skip = False
 
     def step(
         self,
@@ -84,18 +87,15 @@ class Engine:
                 settings.presence(self._signature, values),
                 settings.skips(self._signature, values),
             )
-            self._on_gpu = values.views if isinstance(values, settings.PartlyOnGpu) else {}
+            self._fetches = settings.fetches_of(values)
+            self._may_skip = any(fetch.skips for fetch in self._fetches)
             self._values = values
         objects = (*self._weights, *grads, *(outs or ()))
         plan, loose = self._plan(objects, values)
         if self._skips:
             return False
         batches = plan.batches(loose) if plan else []
-        for batch in batches:
-            batch.set_values(values)
-        if self._on_gpu:
-            for batch, (column, view) in itertools.product(batches, self._on_gpu.items()):
-                batch.fetch(column, view)
+        self._set_values(batches, values)
         if self._signature.joint:
             gate = gate or Gate()
         proceeds = gate is None or self._measure(batches, gate, threads)
@@ -107,6 +107,19 @@ class Engine:
         with Uninterrupted():
             return self._update(plan, batches, objects, gate, threads, proceeds)
 
+    def _set_values(self, batches: Sequence[Batch], values: np.ndarray) -> None:
+        for batch in batches:
+            batch.set_values(values)
+            if self._fetches:
+                batch.fetch(self._fetches)
+
+    def _lend(self, batches: Sequence[Batch], threads: int) -> list[tuple[Pool, Buffer]]:
+        return self._workspaces.lend(batches, threads)
+
+    def _outcome(self, batches: Sequence[Batch]) -> "bool | Outcome":
+        # The CPU sorts first, and knows without waiting.
+        return min(batches, key=lambda batch: batch.device_id).outcome()
+
     def _update(
         self,
         plan: Plan,
@@ -117,8 +130,9 @@ class Engine:
         outcome: "bool | Outcome",
     ) -> "bool | Outcome":
         """Kernels run even if `outcome` is known to be False, since they work out the norm."""
-        lent = self._workspaces.lend(batches, threads) if plan.multiplies else ()
-        in_doubt = bool(outcome and batches and (self._on_gpu or (gate and gate.skip_nonfinite)))
+        lent = self._lend(batches, threads) if plan.multiplies else ()
+        may_skip = self._may_skip or (gate and (gate.skip_nonfinite or gate.found_inf))
+        in_doubt = bool(outcome and batches and may_skip)
         if outcome and not in_doubt:
             plan.tell_autograd(objects)  # before the kernels push the tensors' records out of the cache
         try:
@@ -128,8 +142,7 @@ class Engine:
                 for batch in batches:
                     batch.run(Phase.STEP, self._gates[batch.device_id].address if gate else 0, threads)
             if in_doubt:
-                # The CPU sorts first, and knows without waiting.
-                outcome = min(batches, key=lambda batch: batch.device_id).outcome()
+                outcome = self._outcome(batches)
         finally:
             for pool, buffer in lent:
                 pool.take_back(buffer)
@@ -184,8 +197,13 @@ class Engine:
         present = settings.switched_on(self._present, index)
         return checked(index, self.parameters[index], present, grad, out[0] if out else None, bool(out))
 
-    @staticmethod
-    def _make_ready(tasks: Sequence[Task], values: np.ndarray) -> None:
+    def _make_ready(self, tasks: Sequence[Task], values: np.ndarray) -> None:
+        if self._fetches:
+            new = (
+                x for task in tasks for x in task.kernel.layout.states if x.name not in task.parameter.states
+            )
+            if any(isinstance(state.initial, str) for state in new):  # it starts from a hyperparameter
+                values = settings.on_host(values)
         for task in tasks:
             task.parameter.make_ready(task.kernel.layout, values[task.index if len(values) > 1 else 0])
 
@@ -194,7 +212,7 @@ class Engine:
         words = np.zeros(GateWord.SIZE)
         words[GateWord.MAX_NORM : GateWord.NORM] = gate.max_norm, gate.skip_nonfinite, gate.unscale
         devices = list(dict.fromkeys(batch.device_id for batch in batches))
-        self._write_gates(devices, words)
+        self._start_gates({batch.device_id: batch for batch in batches}, words, gate)
         if gate.measures:
             for batch in batches:
                 batch.run(Phase.NORM, self._gates[batch.device_id].address, threads)
@@ -207,11 +225,17 @@ class Engine:
         self._measured = devices[0] if devices and gate.measures else None
         return not (gate.skip_nonfinite and words[GateWord.POISON] != 0)
 
-    def _write_gates(self, devices: Sequence[DeviceId], words: np.ndarray) -> None:
+    def _gate_on(self, device: DeviceId) -> Buffer:
+        if device not in self._gates:
+            self._gates[device] = device_for(device).allocate(8 * GateWord.SIZE)
+        return self._gates[device]
+
+    def _start_gates(self, batch_on: Mapping[DeviceId, Batch], words: np.ndarray, gate: Gate) -> None:
+        self._write_gates(batch_on, words)
+
+    def _write_gates(self, devices: Iterable[DeviceId], words: np.ndarray) -> None:
         for device in devices:
-            if device not in self._gates:
-                self._gates[device] = device_for(device).allocate(words.nbytes)
-            device_for(device).write(self._gates[device], words)
+            device_for(device).write(self._gate_on(device), words)
 
     def _read_gate(self, device: DeviceId) -> np.ndarray:
         return device_for(device).read(self._gates[device]).view(np.float64)

@@ -41,7 +41,7 @@ def _gpus_first(batches: list[Batch]) -> list[Batch]:
 
 
 class Plan:
-    """Steady tasks are checked natively. Loose ones (rows, strides, other libraries) are rebuilt each step.
+    """Steady tasks are checked natively. Loose ones (rows, strides, other libraries) are checked in Python.
 
     `objects` are the weights, then the gradients, then any out arrays. A steady task may rest, with
     a gradient of None. Those that rest now are taken over from the `earlier` plan, so that a model whose
@@ -78,6 +78,8 @@ class Plan:
         ]
         self._torch_weights = [] if self._results else [objects[index] for index in self._torch_indices]
         self._resting = {task.index for task in resting}
+        self._loose_forms: list[object] = []
+        self._loose_batches: list[Batch] = []
 
     def _resting_tasks(
         self, later: "Plan", tasks: Sequence[Task], objects: tuple[Any, ...], parameters: Sequence[Parameter]
@@ -125,7 +127,22 @@ class Plan:
         if self._resting:
             narrowed = (batch.without(self._resting) for batch in steady)
             steady = sorted(filter(None, narrowed), key=lambda batch: batch.indices[0])
-        return _gpus_first([*steady, *batched(loose)]) if loose or self._resting else steady
+        if not loose and not self._resting:
+            return steady
+        dense, rows = [x for x in loose if not x.groups], [x for x in loose if x.groups]
+        return _gpus_first([*steady, *self._kept_batches(dense), *batched(rows)])
+
+    def _kept_batches(self, dense: Sequence[Task]) -> list[Batch]:
+        """Tables and staging buffers last while the gradients change in nothing but their addresses."""
+        forms: list[object] = [
+            (x.index, x.kernel, x.grad.strides, x.grad.is_dense(x.parameter.order)) for x in dense
+        ]
+        if forms != self._loose_forms:
+            self._loose_batches, self._loose_forms = batched(dense), forms
+        addresses = {task.index: task.grad.address for task in dense}
+        for batch in self._loose_batches:
+            batch.follow(addresses)
+        return self._loose_batches
 
     def accepts(self, loose: Sequence[Task], objects: tuple[Any, ...]) -> bool:
         """Whether these tasks are still loose, and overlap nothing."""

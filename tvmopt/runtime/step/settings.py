@@ -1,13 +1,15 @@
 """Turns the keywords that a caller passes into the float64 values that kernels read."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..abi.formats import DTYPES
 from ..abi.signature import Signature, parse_flag
 from ..arrays.views import CPU, View, view_of
+from ..devices import device_for
 from ..errors import InvalidTypeError, InvalidValueError, unknown
 
 
@@ -51,13 +53,47 @@ def _is_live(value: Any) -> bool:
     return (hasattr(value, "shape") or hasattr(value, "__dlpack__")) and not isinstance(value, np.generic)
 
 
+class Fetch(NamedTuple):
+    """A number on a GPU, for one column of the parameters from `first` to before `end`."""
+
+    column: int
+    view: View
+    skips: bool  # whether it may skip the step
+    first: int = 0
+    end: int = sys.maxsize
+
+    def read(self) -> float:
+        return float(device_for(self.view.device).to_host(self.view).item())
+
+
 class PartlyOnGpu(np.ndarray):
     """Values in which some columns hold a stand-in, for a number that kernels will read from a GPU."""
 
-    views: dict[int, View]
+    fetches: Sequence[Fetch]
 
 
-def _on_gpu(name: str, value: Any) -> View | None:
+def with_fetches(values: np.ndarray, fetches: Sequence[Fetch]) -> np.ndarray:
+    if not fetches:
+        return values
+    marked = values.view(PartlyOnGpu)
+    marked.fetches = fetches
+    return marked
+
+
+def fetches_of(values: np.ndarray) -> Sequence[Fetch]:
+    return values.fetches if isinstance(values, PartlyOnGpu) else ()
+
+
+def on_host(values: np.ndarray) -> np.ndarray:
+    """With the numbers in place of any stand-ins, which waits for their GPUs."""
+    known = np.array(values) if fetches_of(values) else values
+    for fetch in fetches_of(values):
+        known[fetch.first : fetch.end, fetch.column] = fetch.read()
+    return known
+
+
+def on_gpu(name: str, value: Any) -> View | None:
+    """Its view, if it is one number on a GPU."""
     if not isinstance(value, View) and not hasattr(value, "__dlpack__"):
         return None
     view = view_of(value, name)
@@ -67,7 +103,7 @@ def _on_gpu(name: str, value: Any) -> View | None:
 class Settings:
     """A rule's options for some parameters. `others` are the further keywords to suggest for a typo.
 
-    With `leave_on_gpu`, a hyperparameter that has no domain to check, but only skips steps, is not read.
+    The hyperparameters in `leave_on_gpu` are neither read nor checked, if they are on a GPU.
     """
 
     def __init__(
@@ -76,7 +112,7 @@ class Settings:
         keys: Sequence[Hashable],
         given: Mapping[str, Any],
         others: Iterable[str] = (),
-        leave_on_gpu: bool = False,
+        leave_on_gpu: Collection[str] = (),
     ) -> None:
         self._rule, self._keys, self._leave_on_gpu = rule, keys, leave_on_gpu
         self._fixed = [*rule.switches, *others]
@@ -101,7 +137,7 @@ class Settings:
         return self._changed(self._values, {**self._live, **overrides})
 
     def _changed(self, base: np.ndarray, changes: Mapping[str, Any]) -> np.ndarray:
-        values, views = np.array(base), {}
+        values, fetches = np.array(base), []
         for name, value in changes.items():
             hyper, start = self._rule.hypers[name], self._rule.columns[name]
             if isinstance(value, PerParameter):
@@ -109,18 +145,15 @@ class Settings:
                 parsed = [hyper.parse(f"{name} of parameter {key!r}", entry) for key, entry in entries]
                 if len(values) == 1:
                     values = values.repeat(len(self._keys), axis=0)
-            elif hyper.skips and self._leave_on_gpu and hyper.size == 1 and (view := _on_gpu(name, value)):
-                parsed, views[start] = [[1.0]], view
+            elif name in self._leave_on_gpu and hyper.size == 1 and (view := on_gpu(name, value)):
+                parsed = [[1.0]]
+                fetches.append(Fetch(start, view, hyper.skips))
             else:
                 parsed = [hyper.parse(name, value)]
             values[:, start : start + hyper.size] = parsed
         self._check_switches(values)
         check_shared(self._rule, values)
-        if not views:
-            return values
-        marked = values.view(PartlyOnGpu)
-        marked.views = views
-        return marked
+        return with_fetches(values, fetches)
 
     def _check_switches(self, values: np.ndarray) -> None:
         def nonzero(other: str) -> np.ndarray:

@@ -28,6 +28,7 @@ def swap(
     rule: Signature, parameters: Sequence[Parameter], values: np.ndarray, training: bool, threads: int
 ) -> None:
     """A parameter that is in this mode already is left as it is."""
+    values = settings.on_host(values)
     present = settings.presence(rule, values)
     tasks = [_task(i, parameter, settings.switched_on(present, i)) for i, parameter in enumerate(parameters)]
     for task in tasks:

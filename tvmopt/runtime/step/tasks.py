@@ -86,7 +86,7 @@ def checked(
                 f"the indices of {label} are on {device_name(indices.device)}, expected cpu"
             )
         kernel = parameter.kernel(present, view.dtype, "rows")
-        if bags is not None and not kernel.takes_bags:
+        if bags is not None and kernel.format < 2:
             raise MissingKernelError(
                 f"{label} has offsets, but {kernel.library.parent} is too old for them; build it again"
             )

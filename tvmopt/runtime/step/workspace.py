@@ -1,7 +1,7 @@
 """The memory in which matrix products are computed. All optimizers on a device share it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -57,9 +57,10 @@ _pools: weakref.WeakValueDictionary[DeviceId, Pool] = weakref.WeakValueDictionar
 
 
 class Workspaces:
-    """Keeps alive the pools that one engine has used."""
+    """Keeps alive the pools that one engine has used. It shares them with all who have the same `among`."""
 
-    def __init__(self) -> None:
+    def __init__(self, among: MutableMapping[DeviceId, Pool] = _pools) -> None:
+        self._among = among
         self._pools: dict[DeviceId, Pool] = {}
 
     def lend(self, batches: Sequence[_Batch], threads: int) -> list[tuple[Pool, Buffer]]:
@@ -67,7 +68,7 @@ class Workspaces:
         needs = [(batch, batch.need.nbytes(threads)) for batch in batches if batch.need]
         lent = []
         for device in {batch.device_id for batch, _ in needs}:
-            pool = self._pools[device] = _pools.setdefault(device, Pool(device))
+            pool = self._pools[device] = self._among.setdefault(device, Pool(device))
             buffer = pool.take(max(nbytes for batch, nbytes in needs if batch.device_id == device))
             for batch in (batch for batch, _ in needs if batch.device_id == device):
                 batch.table[:, [Column.WORKSPACE, Column.WORKSPACE_BYTES]] = buffer.address, buffer.nbytes

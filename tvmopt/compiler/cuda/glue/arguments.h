@@ -6,6 +6,7 @@
 #define TVMOPT_PATCH_WORDS 320 /* a launch takes up to 4096 bytes */
 #define TVMOPT_MOST_AXES 64
 
+/* Writes words at their places from an address. runtime/devices/cuda/launcher.py fills one in too. */
 typedef struct {
   int64_t address, count;
   int64_t words[TVMOPT_PATCH_WORDS];

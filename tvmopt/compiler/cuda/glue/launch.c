@@ -69,6 +69,17 @@ static int launch(const gpu *on, const char *name, int64_t blocks, int64_t threa
   return launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, TVMOPT_POINTER(stream), args, NULL);
 }
 
+static int apply_patch(const gpu *on, tvmopt_patch *patch, int64_t stream) {
+  return launch(on, "tvmopt_apply_patch", covering(patch->count, TRANSFER_THREADS), TRANSFER_THREADS, stream,
+                (void *[]){patch});
+}
+
+TVMOPT_EXPORT int tvmopt_launch_patch(tvmopt_patch *patch, int64_t stream) {
+  const gpu *on;
+  TRY(current_gpu(&on));
+  return apply_patch(on, patch, stream);
+}
+
 TVMOPT_EXPORT int tvmopt_launch_move(tvmopt_move *move, int64_t stream) {
   const gpu *on;
   TRY(current_gpu(&on));
@@ -87,8 +98,7 @@ typedef struct {
 } call;
 
 static int flush(call *c) {
-  TRY(launch(c->on, "tvmopt_apply_patch", covering(c->patch.count, TRANSFER_THREADS), TRANSFER_THREADS,
-             c->record->stream, (void *[]){&c->patch}));
+  TRY(apply_patch(c->on, &c->patch, c->record->stream));
   for (int64_t i = 0; i < c->patch.count; i++) c->record->sent[c->patch.places[i]] = c->patch.words[i];
   c->patch.count = 0;
   return 0;

@@ -1,11 +1,7 @@
 """A GPU as a `Device`. Only `read`, `to_host` and `group` wait for it."""
 
-import ctypes
-import functools
 import math
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +13,6 @@ from .launcher import GpuLauncher
 from .memory import Memory
 
 _MOST_AXES = 64  # of a tvmopt_move in compiler/cuda/glue/arguments.h
-
-
-@functools.cache
-def _move_function(library: Path) -> Any:
-    function = ctypes.CDLL(str(library)).tvmopt_launch_move
-    function.argtypes = [ctypes.c_void_p, ctypes.c_int64]
-    return function
 
 
 class Gpu(Memory):
@@ -62,7 +51,8 @@ class Gpu(Memory):
         axes[:, : len(kept)] = np.transpose(kept)
         move = np.concatenate([[*ends, first * parts, count * parts, unit, len(kept)], axes.ravel()])
         with self.queue.turn() as stream:
-            driver.check(_move_function(kernel.library)(move.ctypes.data, stream), "copying a strided array")
+            status = driver.transfer(kernel.library, "move")(move.ctypes.data, stream)
+            driver.check(status, "copying a strided array")
 
     def group(
         self,

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from ...arrays.views import DeviceId, device_name
@@ -61,6 +62,14 @@ def _library() -> ctypes.CDLL:
     if status := library.cuInit(0):
         raise DeviceError(f"the NVIDIA driver did not start: {_explained(library, status)}")
     return library
+
+
+@functools.cache
+def transfer(module: Path, name: str) -> Any:
+    """A function of a module's glue. It takes the address of a record in glue/arguments.h, and a stream."""
+    function = getattr(ctypes.CDLL(str(module)), f"tvmopt_launch_{name}")
+    function.argtypes = [c_void_p, ctypes.c_int64]
+    return function
 
 
 def _dotted(version: int) -> str:

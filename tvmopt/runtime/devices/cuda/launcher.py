@@ -1,13 +1,10 @@
 """Runs a job table on a GPU, where a mirror of it lives. See compiler/cuda/glue/launch.h."""
 
-import math
-from functools import cached_property
-
 import numpy as np
 
 from ...abi.formats import DTYPES
 from ...abi.job import Column
-from ...abi.passes import Phase
+from ...abi.passes import FetchForm, Phase
 from ...arrays.views import View
 from ...errors import DeviceError
 from ..base import Buffer, LoadedKernel
@@ -15,17 +12,25 @@ from . import driver
 from .memory import Memory
 
 _STREAM, _MIRROR, _COLUMN, _FORM, _SENT = range(5)
+_UNKNOWN = 0x7FF4_0000_0000_0001  # a NaN that no table holds
+_PATCH_WORDS = 320  # of a tvmopt_patch in compiler/cuda/glue/arguments.h
+_PATCH = np.dtype(
+    [("address", "i8"), ("count", "i8"), ("words", "f8", _PATCH_WORDS), ("places", "u4", _PATCH_WORDS)]
+)
 
 
 class Outcome:
     """Whether a step went ahead, where a GPU decided that. Asking for its truth waits for the GPU."""
 
-    def __init__(self, gpu: Memory, flag: Buffer) -> None:
-        self._gpu, self._flag = gpu, flag
+    def __init__(self, gpu: Memory, flag: Buffer, final: bool) -> None:
+        self._gpu, self._flag, self._final = gpu, flag, final
+        self._known: bool | None = None
 
-    @cached_property
+    @property
     def _taken(self) -> bool:
-        return bool(self._gpu.read(self._flag).any())
+        if self._known is None or not self._final:
+            self._known = bool(self._gpu.read(self._flag).any())
+        return self._known
 
     def __bool__(self) -> bool:
         return self._taken
@@ -65,16 +70,41 @@ class GpuLauncher:
                     )
                 driver.check(status, f"running {self._kernel.layout.spec.name}")
 
-    def fetch(self, column: int, value: View) -> None:
-        """Set a column of every job to a number on this GPU, without reading it."""
-        # NaN is never sent for such a column, so the next number that the host gives will count as a change.
-        self._table.view(np.float64)[:, column] = math.nan
-        self._record[_COLUMN:_SENT] = column, DTYPES.index(value.dtype)
+    def forget(self) -> None:
+        """Have the next run send the whole table, since a graph's replays write the mirror unseen."""
+        sent = self._record[_SENT:]
+        sent[: self._table.size] = _UNKNOWN
+        sent[self._table.size :].reshape(2, -1)[:, 1:] = _UNKNOWN
+
+    def fetch(self, column: int, rows: range, value: View) -> None:
+        """Set a column of these jobs to a number on this GPU, without reading it."""
+        jobs = 0 if len(rows) == len(self._table) else len(rows)
+        self._fetch(rows.start * self._table.shape[1] + column, value, jobs << FetchForm.JOBS_SHIFT)
+
+    def fetch_word(self, buffer: Buffer, word: int, value: View, reciprocal: bool = False) -> None:
+        """The same for one float64 of a buffer."""
+        form = 1 << FetchForm.JOBS_SHIFT | FetchForm.RECIPROCAL * reciprocal
+        self._fetch((buffer.address - self._mirror.address) // 8 + word, value, form)
+
+    def _fetch(self, column: int, value: View, form: int) -> None:
+        self._record[_COLUMN:_SENT] = column, form | DTYPES.index(value.dtype)
         self.run(Phase.FETCH, value.address, 0)
+
+    def write(self, buffer: Buffer, numbers: np.ndarray) -> None:
+        """As a launch's arguments, which a graph keeps. Of a copy it would keep only the source's address."""
+        patch, count = np.zeros((), _PATCH), len(numbers)
+        patch["address"], patch["count"] = buffer.address, count
+        patch["words"][:count], patch["places"][:count] = numbers, range(count)
+        with self._gpu.queue.turn() as stream:
+            driver.check(driver.transfer(self._kernel.library, "patch")(patch.ctypes.data, stream), "writing")
+
+    def latest_outcome(self) -> Outcome:
+        """That of whichever step has run last on this table when someone asks."""
+        return Outcome(self._gpu, Buffer(self._mirror.block, 8 * Column.ACTIVE, 8), final=False)
 
     def outcome(self) -> Outcome:
         flag = self._gpu.allocate(8)
         with self._gpu.queue.turn() as stream:
             active = self._mirror.address + 8 * Column.ACTIVE
             driver.call("cuMemcpyDtoDAsync_v2", flag.address, active, flag.nbytes, stream)
-        return Outcome(self._gpu, flag)
+        return Outcome(self._gpu, flag, final=True)

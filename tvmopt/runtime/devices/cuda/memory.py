@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.dlpack import torch_on_gpu
+from ...arrays.dlpack import current_stream, torch_on_gpu
 from ..base import Buffer
 from . import driver
-from .streams import Queue
+from .streams import Queue, uncapturable
 
-_QUEUED_BYTES = 1 << 16  # the most pageable memory that the driver takes without waiting for the stream
-_COLD = "an allocation; before the capture, take a step with gradients of the same kind"
+_QUEUED_BYTES = 1 << 16  # of pageable memory; for more, the driver tends to wait for the stream anyway
+_COLD = "an allocation; before the capture, take the same step with capturable=True"
 
 Allocation = tuple[int, Callable[[int], None]]  # an address, and what frees it after a stream's work
 
@@ -64,20 +64,23 @@ class Memory:
 
     def allocate(self, nbytes: int) -> Buffer:
         size, index = max(1, nbytes), self.queue.index
-        with self.queue.turn(eager=_COLD) as stream:
-            if torch := torch_on_gpu():
-                address, free = _from_torch(torch, index, size, stream)
-            else:
+        if self.queue.capturing:
+            raise uncapturable(_COLD)
+        if torch := torch_on_gpu():  # outside a turn, since torch may switch contexts
+            address, free = _from_torch(torch, index, size, current_stream(index))
+        else:
+            with self.queue.turn() as stream:
                 address, free = _from_pool(size, stream) if driver.has_pools(index) else _from_driver(size)
-            buffer = Buffer(_Block(address), 0, nbytes)
-            weakref.finalize(buffer.block, self.queue.release, free).atexit = False
+        buffer = Buffer(_Block(address), 0, nbytes)
+        weakref.finalize(buffer.block, self.queue.release, free).atexit = False
+        with self.queue.turn() as stream:
             driver.call("cuMemsetD8Async", address, 0, size, stream)
         return buffer
 
     def _download(self, address: int, nbytes: int) -> np.ndarray:
         copy = np.empty(nbytes, np.uint8)
         if nbytes:
-            with self.queue.turn(eager="a step that the host must read from the GPU for") as stream:
+            with self.queue.turn(eager="a read from the GPU, as for state_dict or grad_norm") as stream:
                 driver.call("cuMemcpyDtoHAsync_v2", copy.ctypes.data, address, nbytes, stream)
                 driver.call("cuStreamSynchronize", stream)
         return copy

@@ -39,7 +39,7 @@ class Queue:
         self._unused = deque[Callable[[int], None]]()
         self._returned = dlpack.RETURNED[index] = deque()
         self._borrowed = deque[tuple[int, list[Any]]]()  # capsules, after the event that ends their use
-        self._recording = False
+        self._recording = self._tidying = False
         with self._current():
             self._done = driver.result("cuEventCreate", c_void_p, _NO_TIMING)
 
@@ -59,10 +59,8 @@ class Queue:
     def turn(self, eager: str = "") -> Iterator[int]:
         """`eager` names the work if no graph can hold it."""
         with self._current() as (stream, capturing):
-            if capturing and not self._recording:
-                raise uncapturable("anything of an optimizer but the steps of one with capturable=True")
-            if capturing and eager:
-                raise uncapturable(eager)
+            if capturing and (eager or not self._recording):
+                raise uncapturable(eager or "this; only the steps of a torch class with capturable=True")
             if capturing:  # it may neither wait for an event from outside, nor record one for there
                 yield stream
                 return
@@ -75,14 +73,23 @@ class Queue:
                 driver.call("cuEventRecord", self._done, stream)
 
     def _tidy(self, stream: int) -> None:
+        """Frees what nothing uses. A finalizer may start a turn in the midst of this."""
+        if not self._tidying:
+            self._tidying = True
+            try:
+                self._drop_capsules(stream)
+            finally:
+                self._tidying = False
+        for free in _drained(self._unused) if self._unused else ():
+            free(stream)
+
+    def _drop_capsules(self, stream: int) -> None:
         if self._returned:
             self._borrowed.append((self._done, list(_drained(self._returned))))
             self._done = driver.result("cuEventCreate", c_void_p, _NO_TIMING)
             driver.call("cuEventRecord", self._done, stream)
         while self._borrowed and driver.has_happened(self._borrowed[0][0]):
             driver.call("cuEventDestroy_v2", self._borrowed.popleft()[0])
-        for free in _drained(self._unused) if self._unused else ():
-            free(stream)
 
     @property
     def capturing(self) -> bool:

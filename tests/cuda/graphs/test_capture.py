@@ -1,0 +1,276 @@
+"""capturable=True. Replays must give the bits of plain steps that get the same numbers from the host."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import tvmopt.torch
+from tests.cuda.support import needs_gpu
+from tests.harness import normal, refused
+from tests.reference import Reference, float64
+from tvmopt.runtime.state.parameter import Parameter
+
+SHAPES = [(6, 50), (20, 30), (7, 3)]
+
+
+class Trainer:
+    """Two groups, each with a rate of its own. The second gradient is strided."""
+
+    def __init__(self, gpu, name="AdamW", capturable=True, **options):
+        self._gpu, self._capturable, rng = gpu, capturable, np.random.default_rng(0)
+        self.weights = [gpu.tensor(normal(rng, shape)) for shape in SHAPES]
+        self.rates = [self._number(0.5), self._number(0.25)]
+        groups = zip((self.weights[:1], self.weights[1:]), self.rates, strict=True)
+        groups = [{"params": params, "lr": lr} for params, lr in groups]
+        self.opt = getattr(tvmopt.torch, name)(groups, capturable=capturable, **options)
+        self.move_gradients()
+
+    def _number(self, value):
+        return self._gpu.tensor(np.float32(value)) if self._capturable else torch.tensor(value)
+
+    def move_gradients(self):
+        self.grads = [self._gpu.tensor(np.zeros(shape, np.float32)) for shape in SHAPES]
+        self.grads[1] = self._gpu.tensor(np.zeros(SHAPES[1][::-1], np.float32)).T
+        self.use(self.grads)
+
+    def use(self, grads):
+        for weight, grad in zip(self.weights, grads, strict=True):
+            weight.grad = grad
+
+    def scale(self):
+        """As GradScaler does."""
+        self.opt.grad_scale, self.opt.found_inf = self._number(8.0), self._number(0.0)
+
+    def feed(self, number):
+        rng = np.random.default_rng(number)
+        for weight in self.weights:
+            weight.grad.copy_(torch.from_numpy(normal(rng, weight.shape)))
+        for rate in self.rates:
+            rate.fill_(rng.random() / 8)
+
+    def step(self, number):
+        self.feed(number)
+        self.opt.step()
+
+    def warm(self):
+        self.step(0)
+        return self
+
+    def bits(self):
+        states = [self.opt.state[weight].items() for weight in self.weights]
+        tensors = [*self.weights, *(x for state in states for name, x in state if name != "step")]
+        return [x.flatten().tolist() for x in map(torch.Tensor.clone, tensors)]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("AdamW", {"max_grad_norm": 1.0, "skip_nonfinite": True}),
+        slow("AdamW", {"state": "8bit"}),
+        slow("SGD", {"momentum": 0.9}),
+        slow("Rprop", {}),  # whose state starts from lr
+        slow("Prodigy", {}),
+        slow("Muon", {}),
+    ],
+)
+def test_replays_mix_with_plain_steps(torch_gpu, name, options):
+    ours, plain = (Trainer(torch_gpu, name, capturable, **options).warm() for capturable in (True, False))
+    ours.move_gradients()
+    static = ours.grads
+    with torch_gpu.captured() as replay:
+        ours.opt.step()
+    for number in range(1, 6):
+        plain.step(number)
+        if number in (1, 3):  # with other addresses in the table than the graph has
+            ours.move_gradients()
+            ours.step(number)
+            ours.use(static)
+        else:
+            ours.feed(number)
+            replay()
+    assert ours.bits() == plain.bits()
+    assert ours.opt.grad_norm == plain.opt.grad_norm
+
+
+def test_replays_match_float64_and_count(torch_gpu, rng):
+    start, grads = normal(rng, 300), [normal(rng, 300) for _ in range(4)]
+    weight, lr, reference = (
+        torch_gpu.tensor(start),
+        torch_gpu.tensor(np.float64(0.5)),
+        Reference("adamw", start),
+    )
+    weight.grad, opt = torch_gpu.tensor(grads[0]), tvmopt.torch.AdamW([weight], lr=lr, capturable=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+    opt.step()
+    count = opt.state[weight]["step"]
+    with torch_gpu.captured() as replay:
+        opt.step()
+    for grad in grads[1:]:
+        schedule.step()
+        weight.grad.copy_(torch.from_numpy(grad))
+        replay()
+    for number, grad in enumerate(grads):
+        reference.step(float64(grad), lr=0.5 ** (number + 1))
+    np.testing.assert_allclose(torch_gpu.get(weight), reference.weight, 1e-6, 1e-6)
+    assert count.item() == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0, "skip_nonfinite": True}])
+def test_replays_read_gradscalers_numbers(torch_gpu, options):
+    ours, plain = (Trainer(torch_gpu, capturable=capturable, **options) for capturable in (True, False))
+    assert ours.opt._step_supports_amp_scaling
+    for trainer in (ours, plain):
+        trainer.scale()
+        trainer.warm()
+    with torch_gpu.captured() as replay:
+        ours.opt.step()
+    for number, (scale, found_inf) in enumerate([(3.0, 0), (3.0, 1), (1.5, 0), (1.5, 2)], 1):
+        for trainer in (ours, plain):
+            trainer.feed(number)
+            trainer.opt.grad_scale.fill_(scale)
+            trainer.opt.found_inf.fill_(found_inf)
+        replay()
+        plain.opt.step()
+        assert ours.opt.skipped == bool(found_inf)
+    assert ours.bits() == plain.bits()
+
+
+def test_a_warm_step_allocates_nothing_and_never_waits(torch_gpu):
+    trainer = Trainer(torch_gpu, max_grad_norm=1.0, skip_nonfinite=True)
+    trainer.scale()
+    trainer.warm().move_gradients()
+    with torch_gpu.never_waiting(), torch_gpu.never_allocating():
+        trainer.opt.step()
+    assert trainer.opt.state[trainer.weights[0]]["step"].item() == 2
+
+
+def test_a_graph_keeps_its_memory_when_the_optimizer_moves_on(torch_gpu):
+    ours, plain = (Trainer(torch_gpu, capturable=x, max_grad_norm=1.0).warm() for x in (True, False))
+    with torch_gpu.captured() as replay:
+        ours.opt.step()
+    ours.opt.add_param_group({"params": [torch_gpu.tensor(np.ones(3, np.float32))]})
+    ours.step(1)
+    gc.collect()
+    ours.feed(2)
+    replay()
+    plain.step(1)
+    plain.step(2)
+    assert ours.bits() == plain.bits()
+
+
+def with_sparse_gradient(trainer, gpu):
+    weight = trainer.weights[0]
+    weight.grad = torch.zeros(weight.shape, device=weight.device).to_sparse(1)
+
+
+def with_two_limits(trainer, gpu):
+    trainer.opt.param_groups[0]["max_grad_norm"] = 1.0
+    trainer.opt.step()
+
+
+def with_a_new_gradient(trainer, gpu):
+    trainer.weights[2].grad = gpu.tensor(np.zeros(SHAPES[2][::-1], np.float32)).T
+
+
+def with_a_scale_on_the_host(trainer, gpu):
+    trainer.opt.grad_scale = torch.tensor(2.0)
+
+
+def with_one_group_unwilling(trainer, gpu):
+    trainer.opt.param_groups[1].update(capturable=False, lr=0.1)
+    trainer.opt.step()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (with_sparse_gradient, "sparse gradient of parameter 0"),
+        (with_two_limits, "max_grad_norm"),
+        (with_a_new_gradient, "before the capture"),
+        (with_a_scale_on_the_host, "grad_scale"),
+        (with_one_group_unwilling, "capturable=True"),
+    ],
+)
+def test_what_no_graph_can_hold_is_refused_by_name(torch_gpu, change, words):
+    trainer = Trainer(torch_gpu).warm()
+    change(trainer, torch_gpu)
+    before = trainer.bits()
+    with torch_gpu.captured(), refused(RuntimeError, "CUDA graph", words):
+        trainer.opt.step()
+    assert trainer.bits() == before
+
+
+def test_two_gpus_step_with_one_rate_but_not_in_a_graph(emulated_torch):
+    weights = [emulated_torch.tensor(np.ones(5, np.float32), index) for index in range(2)]
+    for index, weight in enumerate(weights):
+        weight.grad = emulated_torch.tensor(np.ones(5, np.float32), index)
+    opt = tvmopt.torch.SGD(weights, lr=emulated_torch.tensor(np.float32(0.25)), capturable=True)
+    opt.step()
+    with emulated_torch.captured(), refused(RuntimeError, "cuda:0 and cuda:1"):
+        opt.step()
+    assert {x for weight in weights for x in emulated_torch.get(weight)} == {0.75}
+
+
+@pytest.mark.slow
+def test_a_decoded_copy_is_refused_since_each_step_renews_it(emulated_torch):
+    trainer = Trainer(emulated_torch, state="8bit").warm()
+    trainer.opt.state[trainer.weights[0]]["exp_avg"]
+    with emulated_torch.captured(), refused(RuntimeError, "CUDA graph", "8-bit state"):
+        trainer.opt.step()
+    trainer.opt.step()
+    with emulated_torch.captured():
+        trainer.opt.step()
+
+
+def test_a_bundle_of_format_1_is_refused(emulated_torch, monkeypatch):
+    """Its kernels would not fetch the rate."""
+    kernel = Parameter.kernel
+    monkeypatch.setattr(Parameter, "kernel", lambda *given: replace(kernel(*given), format=1))
+    with refused(tvmopt.MissingKernelError, "capturable=True", "build it again"):
+        Trainer(emulated_torch).warm()
+
+
+def test_parameters_on_the_cpu_are_refused():
+    weight = torch.ones(3)
+    weight.grad = torch.ones(3)
+    with refused(ValueError, "capturable=True", "parameter 0 is on the CPU"):
+        tvmopt.torch.AdamW([weight], capturable=True).step()
+    assert weight.tolist() == [1] * 3
+
+
+@needs_gpu
+def test_a_whole_iteration_with_gradscaler_replays_as_torchs_does_on_hardware():
+    def trained(kind, **options):
+        torch.manual_seed(0)
+        model, data = torch.nn.Linear(33, 65).cuda(), torch.randn(8, 33, device="cuda")
+        opt = kind(model.parameters(), lr=torch.tensor(0.01, device="cuda"), capturable=True, **options)
+        scaler = torch.amp.GradScaler()
+
+        def iterate():
+            opt.zero_grad()
+            scaler.scale(model(data).square().mean()).backward()
+            scaler.step(opt)
+            scaler.update()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                iterate()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            iterate()
+        for factor in (1.0, torch.inf, 0.5):
+            data.normal_().mul_(factor)
+            opt.param_groups[0]["lr"].mul_(0.5)
+            graph.replay()
+        return model.state_dict(), scaler.get_scale()
+
+    torch.testing.assert_close(trained(tvmopt.torch.AdamW), trained(torch.optim.AdamW, fused=True))

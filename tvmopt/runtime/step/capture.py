@@ -1,0 +1,98 @@
+"""Steps that a CUDA graph can capture. Once warm, they are launches and nothing else."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from ..abi.job import GateWord
+from ..abi.signature import Signature
+from ..arrays.views import CPU, DeviceId, device_name
+from ..devices.base import Buffer
+from ..devices.cuda.streams import uncapturable
+from ..errors import InvalidValueError, MissingKernelError
+from ..state.parameter import Parameter
+from . import settings
+from .batches import Batch
+from .engine import Engine, Gate
+from .workspace import Pool, Workspaces
+
+if TYPE_CHECKING:
+    from ..devices.cuda.device import Gpu
+    from ..devices.cuda.launcher import Outcome
+
+
+class CapturableEngine(Engine):
+    """It keeps all that its graphs use, so it must outlive them."""
+
+    def __init__(self, signature: Signature, parameters: Sequence[Parameter]) -> None:
+        super().__init__(signature, parameters)
+        self._workspaces = Workspaces(among={})  # a replay asks nobody whether the memory is free
+        self._on_cpu = [x.label for x in parameters if x.device_id == CPU]
+        self.gpus = {x.device_id: cast("Gpu", x.device) for x in parameters if x.device_id != CPU}
+        self.captured: set[object] = set()
+        self._recording = False
+
+    @property
+    def capturing(self) -> bool:
+        return any(gpu.queue.capturing for gpu in self.gpus.values())
+
+    def step(
+        self,
+        grads: Sequence[Any],
+        outs: Sequence[Any] | None,
+        values: np.ndarray,
+        gate: Gate | None,
+        threads: int,
+    ) -> "bool | Outcome":
+        if self._on_cpu:
+            raise InvalidValueError(f"capturable=True needs a GPU, but {self._on_cpu[0]} is on the CPU")
+        self._recording = self.capturing
+        if not self._recording:
+            return super().step(grads, outs, values, gate, threads)
+        self._check_capturable(grads, values)
+        [gpu] = self.gpus.values()
+        with gpu.queue.recording():
+            return super().step(grads, outs, values, gate, threads)
+
+    def _check_capturable(self, grads: Sequence[Any], values: np.ndarray) -> None:
+        devices = sorted({*self.gpus, *(fetch.view.device for fetch in settings.fetches_of(values))})
+        if len(devices) > 1:
+            raise uncapturable(f"a step that spans {' and '.join(map(device_name, devices))}")
+        for parameter, grad in zip(self.parameters, grads, strict=True):
+            if grad is None and self._signature.joint:
+                raise uncapturable(f"a step of {self._signature.name} with no gradient for {parameter.label}")
+            if grad is not None and str(grad.layout) != "torch.strided":
+                raise uncapturable(f"the sparse gradient of {parameter.label}, whose rows the host checks")
+
+    def _set_values(self, batches: Sequence[Batch], values: np.ndarray) -> None:
+        for batch in batches:
+            if batch.kernel.format < 2:
+                folder = batch.kernel.library.parent
+                raise MissingKernelError(f"{folder} is too old for capturable=True; build it again")
+            if self._recording:
+                self.captured.add(batch)
+            if batch in self.captured:
+                batch.on_gpu.forget()
+        if self._recording:
+            self.captured.update(fetch.view.owner for fetch in self._fetches)
+        super()._set_values(batches, values)
+
+    def _lend(self, batches: Sequence[Batch], threads: int) -> list[tuple[Pool, Buffer]]:
+        lent = super()._lend(batches, threads)
+        self.captured.update(lent if self._recording else ())
+        return lent
+
+    def _outcome(self, batches: Sequence[Batch]) -> "Outcome":
+        return batches[0].on_gpu.latest_outcome()
+
+    def _start_gates(self, batch_on: Mapping[DeviceId, Batch], words: np.ndarray, gate: Gate) -> None:
+        for device, batch in batch_on.items():
+            launcher, buffer = batch.on_gpu, self._gate_on(device)
+            launcher.write(buffer, words)
+            if gate.scale:
+                launcher.fetch_word(buffer, GateWord.UNSCALE, gate.scale, reciprocal=True)
+            if gate.found_inf:
+                launcher.fetch_word(buffer, GateWord.POISON, gate.found_inf)
+            if gate.found_inf and not gate.skip_nonfinite:
+                launcher.fetch_word(buffer, GateWord.SKIP_NONFINITE, gate.found_inf)

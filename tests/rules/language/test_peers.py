@@ -67,7 +67,8 @@ def assert_same_weights(ours, theirs):
 )
 def test_runs_and_checkpoints_agree(rule):
     ours_class, extra = tvmopt.torch.optimizer_class(rule), PEERS[rule][1]
-    for case in [{}, *CASES[rule]]:
+    no_mean = [{"betas": (0, 0.9), "d0": 0.01}] if rule == "prodigy" else []  # it then has no such state
+    for case in [{}, *CASES[rule], *no_mean]:
         options = {name: x for name, x in case.items() if name != "maximize"} | extra
         ours, theirs = ours_class(start(), **options), peer(rule)(start(), **options)
         descend(ours, range(6))
@@ -128,6 +129,21 @@ def test_ftrl_follows_keras(monkeypatch, rng):
         expected = variable.value.detach().numpy()
         np.testing.assert_allclose(weight, expected, atol=1e-5)
         assert (expected == 0).any() and np.array_equal(weight == 0, expected == 0)
+
+
+def test_ademamix_loads_a_checkpoint_in_its_authors_form():
+    ours, resumed = (tvmopt.torch.AdEMAMix(parameters(), betas=(0, 0.9, 0.99)) for _ in range(2))
+    train(ours)
+    saved = copy.deepcopy(ours.state_dict())
+    keys = "params", "lr", "betas", "eps", "alpha", "beta3_warmup", "alpha_warmup", "weight_decay"
+    state = {key: entry | {"step": 3, "exp_avg_fast": None} for key, entry in saved["state"].items()}
+    resumed.load_state_dict(
+        {"state": state, "param_groups": [{x: saved["param_groups"][0][x] for x in keys}]}
+    )
+    for mine, theirs in zip(held(resumed), held(ours), strict=True):
+        mine.data.copy_(theirs)
+    train(ours, resumed)
+    assert_identical(bits(resumed), bits(ours))
 
 
 def test_prodigy_shows_its_estimate_and_gives_it_to_late_parameters():

@@ -146,9 +146,11 @@ def prodigy_together(ws, gs, states, h, kept, firsts):
     estimate = h.d_coef * top / bottom
     largest = max(kept.get("d_max", h.d0), estimate)
     d = min(largest, (max(d, estimate) if d == h.d0 else d) * h.growth_rate)
+    renewed = 1 if h.betas[0] else d / kept.get("d", h.d0)
     kept.update(d=d, d_max=largest, top=top, k=k + 1)
     return [
-        size * (s["exp_avg"] / (np.sqrt(s["exp_avg_sq"]) + d * h.eps) + h.decouple * h.weight_decay * w)
+        size
+        * (renewed * s["exp_avg"] / (np.sqrt(s["exp_avg_sq"]) + d * h.eps) + h.decouple * h.weight_decay * w)
         for w, s in zip(ws, states, strict=True)
     ]
 

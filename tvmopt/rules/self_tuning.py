@@ -53,9 +53,12 @@ def prodigy(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
         is_given(h.growth_rate), h.growth_rate, math.inf
     )
     d_max = where(going, maximum(d_max, estimate), d_max)
-    d = where(going, minimum(d_max, grown), d)
+    earlier, d = d, where(going, minimum(d_max, grown), d)
     size = where(going & live, size, 0)
-    amount = plus_decay(size * m / (sqrt(v) + d * h.eps), where(h.decouple, h.weight_decay * size, 0), w)
+    renewed = where(h.betas[0] == 0, d / earlier, 1)  # with no mean, prodigyopt scales g by the new d
+    amount = plus_decay(
+        size * renewed * m / (sqrt(v) + d * h.eps), where(h.decouple, h.weight_decay * size, 0), w
+    )
     scalars = {
         "d": d,
         "d_max": d_max,

@@ -16,11 +16,12 @@ from torch.nn import functional
 import tvmopt.torch
 
 WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 128, 4, 2, 64, 32
-NARROW = {"weights": "stochastic", "state": "8bit"}
+MUON = {"lr": 0.01}
+NARROW = {**MUON, "weights": "stochastic", "state": "8bit"}
 # A label, then the optimizer, the weights' dtype and the options.
 RUNS: dict[str, tuple[type[tvmopt.torch.Optimizer], torch.dtype, dict]] = {
-    "AdamW": (tvmopt.torch.AdamW, torch.float32, {}),
-    "Muon": (tvmopt.torch.MuonAdamW, torch.float32, {}),
+    "AdamW": (tvmopt.torch.AdamW, torch.float32, {"lr": 0.006}),  # the best of four, from 0.0015 to 0.01
+    "Muon": (tvmopt.torch.MuonAdamW, torch.float32, MUON),
     "Muon, bfloat16 weights, 8-bit state": (tvmopt.torch.MuonAdamW, torch.bfloat16, NARROW),
 }
 
@@ -78,14 +79,14 @@ class Curve:
     megabytes: float = 0.0  # of weights, gradients and state
 
 
-def train(label: str, text: torch.Tensor, held_out: torch.Tensor, steps: int, lr: float) -> Curve:
+def train(label: str, text: torch.Tensor, held_out: torch.Tensor, steps: int) -> Curve:
     kind, dtype, options = RUNS[label]
     torch.manual_seed(0)
     model = Transformer().to(dtype)
     # Muon is for the hidden matrices. MuonAdamW gives vectors to AdamW by itself.
     ends = {"params": [model.table, model.positions, *model.head.parameters()], "use_muon": False}
     groups = [{"params": model.blocks.parameters()}, ends]
-    optimizer = kind(groups, lr=lr, betas=(0.9, 0.95), weight_decay=0.1, max_grad_norm=1.0, **options)
+    optimizer = kind(groups, betas=(0.9, 0.95), weight_decay=0.1, max_grad_norm=1.0, **options)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / 20, 1, 2 - 2 * i / steps))
     curve, elapsed = Curve(), 0.0
     for step in range(steps):
@@ -106,14 +107,13 @@ def train(label: str, text: torch.Tensor, held_out: torch.Tensor, steps: int, lr
 def main() -> None:
     parser = argparse.ArgumentParser(description="Plot loss against time for AdamW and Muon.")
     parser.add_argument("image", help="the file to write")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--lr", type=float, default=0.01)
+    parser.add_argument("--steps", type=int, default=150)
     args = parser.parse_args()
 
     data, figure = load_text(), Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="seconds of training", ylabel="held-out loss, nats a byte")
     for label, style in zip(RUNS, ("-", "-", "--"), strict=True):
-        curve = train(label, *data, args.steps, args.lr)
+        curve = train(label, *data, args.steps)
         axes.plot(curve.seconds, curve.losses, style, label=f"{label}: {curve.megabytes:.1f} MB")
         print(f"{label:36} loss {curve.losses[-1]:.3f}  {curve.seconds[-1]:5.1f} s  {curve.megabytes:.2f} MB")
     axes.set_title(f"{args.steps} steps of a {LAYERS}-layer transformer on Python's language reference")

@@ -13,6 +13,7 @@ from tests.harness import normal, run
 from tests.products.reference import STEPS, muon
 from tvmopt.runtime.tools.verify import verify
 
+pytestmark = pytest.mark.slow
 SHAPES = [(70, 9), (66, 130), (65, 129)]
 
 
@@ -45,7 +46,6 @@ def filled(shape, seed):
     return (numbers / 1009 - 0.5).reshape(shape)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "cpu"),
     [("host", None), ("cortex-a72", "cortex-a72"), ("armv7-neon", "cortex-a7"), ("cortex-m4", None)],
@@ -68,7 +68,6 @@ def test_from_c(target, cpu, tmp_path):
     np.testing.assert_array_equal(listed, alone)
 
 
-@pytest.mark.slow
 def test_from_jax(rng):
     jax, adapter = pytest.importorskip("jax"), pytest.importorskip("tvmopt.jax")
     params, grads = ([normal(rng, shape) for shape in [*SHAPES, (5,), (2, 3, 4)]] for _ in range(2))

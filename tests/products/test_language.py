@@ -23,6 +23,8 @@ FORMULAS = {
     "conditions": lambda f, w, g, h: f.where(g > 0, g @ g.T @ w, w).T.T @ f.where(w.T @ w > 0, 1, g.T @ w),
     "two products": lambda f, w, g, h: (g @ w.T + w @ g.T - (g @ w.T).T * h.rate) @ w,
     "stages": lambda f, w, g, h: (x := g @ g.T @ w) / f.tensor_sum(x * x) @ (x - f.row_mean(x)).T @ g + x,
+    "late": lambda f, w, g, h: (x := g / f.tensor_sum(g * g)) @ x.T @ x,
+    "columns": lambda f, w, g, h: (x := (g - f.column_mean(w)) @ w.T @ g) * f.column_mean(x * x),
     "loop": lambda f, w, g, h: f.repeat(h.count, lambda x: (x + h.rate * g) @ (w.T @ x) + w, g),
     "loops": lambda f, w, g, h: (
         f.repeat(h.count, lambda a: a @ a.T + a, f.repeat(h.count, lambda a: a.T, g @ w.T)) @ g
@@ -38,6 +40,7 @@ def expected_amount(name, w, g, count):
         where=np.where,
         tensor_sum=np.sum,
         row_mean=lambda x: x.mean(axis=1, keepdims=True),
+        column_mean=lambda x: x.mean(axis=0, keepdims=True),
         transpose_if_tall=lambda x: x.T if w.shape[0] > w.shape[1] else x,
         repeat=lambda count, step, x: functools.reduce(lambda y, _: step(y), range(count), x),
     )
@@ -55,6 +58,7 @@ def own(formula):
 def test_formulas(name, rng):
     rule = own(functools.partial(FORMULAS[name], rules))
     weights = [normal(rng, shape, np.float64, 0.05) for shape in [(70, 150), (150, 70), (5, 5)]]
+    weights[2] = np.asfortranarray(weights[2])  # staged, so that its passes are called one by one
     starts, grads = [x.copy() for x in weights], [normal(rng, x.shape, np.float64, 0.05) for x in weights]
     opt = tvmopt.create(rule, weights, threads=2)
     for count in (0, 2, 3):

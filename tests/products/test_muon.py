@@ -45,7 +45,7 @@ def follow(rule, weights, rng, options, steps=3, **storage):
 
 @pytest.mark.parametrize(("rule", "options"), OPTIONS)
 def test_against_float64(rule, options, rng):
-    follow(rule, [normal(rng, shape, scale=0.1) for shape in SHAPES[: None if options else -1]], rng, options)
+    follow(rule, [normal(rng, shape, scale=0.1) for shape in SHAPES[: -1 if options else None]], rng, options)
 
 
 @pytest.mark.slow
@@ -165,7 +165,8 @@ def test_refused_steps_write_nothing(rng):
 
 
 def test_the_workspace_is_shared_bounded_and_freed(rng, monkeypatch):
-    monkeypatch.setattr(workspace, "_pools", pools := type(workspace._pools)())
+    # Pools of its own, since other tests' optimizers may still be alive.
+    monkeypatch.setattr(workspace.Workspaces.__init__, "__defaults__", (pools := type(workspace._pools)(),))
     weights = [normal(rng, shape) for shape in [(512, 640), (640, 512), (64, 64), (64, 64)]]
     first, second = tvmopt.create("muon", weights, threads=2), tvmopt.create("muon", [normal(rng, (9, 9))])
     first.step([weight.copy() for weight in weights])

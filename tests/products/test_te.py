@@ -46,6 +46,7 @@ def test_formulas(name, rng):
     np.testing.assert_allclose(weight - found, expected_amount(name, weight, grad, 3), 0, 1e-12)
 
 
+@pytest.mark.slow
 def test_another_count_than_the_definition_s_gives_nan(rng):
     weight = normal(rng, (3, 4))
     assert np.isnan(stepped("muon", weight, weight, {"ns_steps": 2}, {"ns_steps": 1})).all()

@@ -98,6 +98,8 @@ def products(kernel: Kernel, symbol: str, code: Sequence[Mapping[str, object]], 
     """`<symbol>_products`. `code` has a back end's own fields for each statement."""
     program, column = kernel.program, kernel.matrix_column
     bits = {(each.kind, each.stage): each.bit for each in kernel.layout.passes}
+    first = list(bits).index(("reduce", min(node.stage for node in program.held)))
+    sharing = list(bits.values())[first:]
     loops = {id(step.body[0]): step for step in program.steps if isinstance(step, Loop)}
     rows = []
     for each, own in zip(program.statements, code, strict=True):
@@ -112,7 +114,8 @@ def products(kernel: Kernel, symbol: str, code: Sequence[Mapping[str, object]], 
         rows.append(_fields(row))
     fields = {
         "run": run,
-        "first_bit": bits["reduce", min(node.stage for node in program.held)],
+        "first_bit": sharing[0],
+        "bits": sum(sharing),
         "itemsize": ITEMSIZE[kernel.spec.compute_dtype],
         "column": column,
         "matrix_count": len(program.places),

@@ -97,7 +97,7 @@ void tvmopt_run_products(const tvmopt_team *team, const tvmopt_kernel *kernel, i
                          int64_t count) {
   dealing shared = {kernel, phases, table, count, 0, team->threads, 0, 0};
   int64_t small = 0, *end = table + count * kernel->words;
-  if (!(phases & -kernel->products->first_bit)) return; /* earlier passes have lower bits */
+  if (!(phases & kernel->products->bits)) return;
   for (int64_t *job = table; job < end; job += kernel->words) {
     int64_t bytes = is_small(job) ? place(kernel, job, 0) : 0;
     small += is_small(job);

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct tvmopt_products {
   /* A pointer, so that a program without products links none of this. */
   void (*run)(const tvmopt_team *, const tvmopt_kernel *, int64_t phases, int64_t *table, int64_t count);
-  int64_t first_bit; /* of the first pass that uses the workspace */
+  int64_t first_bit, bits; /* of the first pass that uses the workspace, and of all from that on */
   int itemsize, column, matrix_count, statement_count;
   const tvmopt_sides *matrices; /* their addresses are the job's words from `column` on */
   const tvmopt_statement *statements;

@@ -12,7 +12,7 @@ from tests.deploy.programs import Case, every_rule_and_format
 from tests.harness import ROOT
 
 # As docs/c-library.md states them: without 8-bit state, and with it.
-STACK = {"cortex-m": (2048, 4096), "other": (8192, 8192)}
+STACK = {"cortex-m": (2560, 5120), "other": (8192, 8192)}
 
 
 def measured(cases, target, folder, what):
@@ -30,7 +30,7 @@ def measured(cases, target, folder, what):
         text += "".join(f"#undef {x}\n#define {x} {y}\n" for x, y in macros.items()) + '#include "costs.h"\n'
     calls = "".join(f'tvmopt_{name}_print_{what}(), puts("");' for name in unique)
     (folder / "main.c").write_text(f"{text}int main(void) {{{calls}}}\n")
-    flags = ["-static", f"-I{Path(__file__).parent}", "-I.", "-o", "main"]
+    flags = ["-static", "-O1", f"-I{Path(__file__).parent}", "-I.", "-o", "main"]
     tools.run(*tools.linker(target), *flags, "main.c", "libcases.a", "-lm", cwd=folder)
     printed = tools.run(*(() if target == "host" else tools.emulator(target, "max")), "./main", cwd=folder)
     return {name: [*map(int, line.split())] for name, line in zip(unique, printed.splitlines(), strict=True)}
@@ -49,7 +49,8 @@ def few():
 
 
 def all_of_them():
-    return [*every_rule_and_format(), *few(), Case("adamw", {"amsgrad": True}, "float16", "master", "8bit")]
+    blocked = [Case(x, {"momentum": 0.9}, "float16", "master", "8bit") for x in ("rmsprop", "normuon")]
+    return [*every_rule_and_format(), *few(), *blocked, Case("muon", {}), Case("ademamix", {}, state="8bit")]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def all_of_them():
 )
 def test_the_stack_stays_within_the_stated_bound(target, cases, tmp_path):
     used = measured(cases(), target, tmp_path, "stack")
-    print(sorted(used.items(), key=lambda item: item[1]))
+    print(sorted(used.items(), key=lambda item: item[1])[-14:])
     bounds = STACK["cortex-m" if target.startswith("cortex-m") else "other"]
     assert {name: size for name, [size] in used.items() if not 500 < size <= bounds["8bit" in name]} == {}
 

@@ -6,10 +6,12 @@ import mmap
 import numpy as np
 import pytest
 
+import tvmopt
+from tests.deploy import programs, tools
 from tests.deploy.library import loaded
 from tests.deploy.library.conftest import ADAMW, LAMB, NADAM, NARROW, NARROW_ROWS, WIDE
 from tests.deploy.library.loaded import BAD_CHECKPOINT, MORE, OK, OTHER_CHECKPOINT, Model, Twin
-from tests.harness import refused
+from tests.harness import bfloat16, normal, refused, snapshot
 
 MIXED = [((5, 300), NARROW_ROWS), (3, 4, 5), ((7,), WIDE), (), (1, 9), (0, 2), (4, 1, 1)]
 LISTS = {
@@ -46,6 +48,35 @@ def test_a_run_from_c_goes_on_in_python(library, name, tmp_path):
     twin = Twin(model, seed=0)
     twin.opt.load(tmp_path / "file")
     twin.step(model.gradients())
+
+
+@pytest.mark.slow
+@tools.only_on_x86
+def test_a_run_moves_to_a_cortex_m4_and_back(rng, tmp_path):
+    def split(flat):
+        return [flat[:-5].reshape(5, 13, 23), flat[-5:]]
+
+    bundle = tvmopt.load(tools.small_bundle(tmp_path / "bundle", "x86-64", spec=NARROW.kernel.spec))
+    options = {"lr": 0.05, "weights": "stochastic", "state": "8bit", "max_grad_norm": 1}
+    weights, grads = normal(rng, 1500, bfloat16), normal(rng, (5, 1500), bfloat16)
+    unbroken = bundle.create("adamw", split(weights), seed=9, **options)
+    for step, grad in enumerate(grads):
+        if step == 2:
+            unbroken.save(tmp_path / "checkpoint")
+            weights.tofile(tmp_path / "weights"), grads[2:4].tofile(tmp_path / "grads")
+        unbroken.step(split(grad))
+
+    programs.write_library([NARROW], "cortex-m4", tmp_path)
+    flags = [f"-DCHECKPOINT_BYTES={(tmp_path / 'checkpoint').stat().st_size}", "-I.", f"-I{programs.HERE}"]
+    inputs = [programs.HERE / "library/resume.c", "libcases.a", "-lm", "-o", "main"]
+    tools.run(*tools.linker("cortex-m4"), *flags, *inputs, cwd=tmp_path)
+    tools.run(*tools.emulator("cortex-m4"), "main", cwd=tmp_path)
+
+    moved = split(np.fromfile(tmp_path / "weights", bfloat16))
+    resumed = bundle.create("adamw", moved, **options)
+    resumed.load(tmp_path / "checkpoint")
+    resumed.step(split(grads[4]))
+    assert snapshot(resumed, moved) == snapshot(unbroken, split(weights))
 
 
 def test_python_refuses_other_shapes_from_c(library, tmp_path):

@@ -12,7 +12,7 @@ from tests.deploy.programs import Case, every_rule_and_format
 from tests.harness import ROOT
 
 # As docs/c-library.md states them: without 8-bit state, and with it.
-STACK = {"cortex-m": (2560, 5120), "other": (8192, 8192)}
+STACK = {"cortex-m": (2560, 5120), "other": (6144, 10240)}
 
 
 def measured(cases, target, folder, what):
@@ -30,7 +30,7 @@ def measured(cases, target, folder, what):
         text += "".join(f"#undef {x}\n#define {x} {y}\n" for x, y in macros.items()) + '#include "costs.h"\n'
     calls = "".join(f'tvmopt_{name}_print_{what}(), puts("");' for name in unique)
     (folder / "main.c").write_text(f"{text}int main(void) {{{calls}}}\n")
-    flags = ["-static", "-O1", f"-I{Path(__file__).parent}", "-I.", "-o", "main"]
+    flags = ["-static", "-O1", "-fno-defer-pop", f"-I{Path(__file__).parent}", "-I.", "-o", "main"]
     tools.run(*tools.linker(target), *flags, "main.c", "libcases.a", "-lm", cwd=folder)
     printed = tools.run(*(() if target == "host" else tools.emulator(target, "max")), "./main", cwd=folder)
     return {name: [*map(int, line.split())] for name, line in zip(unique, printed.splitlines(), strict=True)}
@@ -57,6 +57,7 @@ def all_of_them():
     ("target", "cases"),
     [
         ("cortex-m4", few),
+        pytest.param("host", few, marks=pytest.mark.slow),
         *(
             pytest.param(target, all_of_them, marks=[pytest.mark.slow, pytest.mark.heavy])
             for target in ("cortex-m4", "cortex-m55", "cortex-a53", "host")
@@ -76,6 +77,7 @@ def test_the_bare_metal_example_trains_in_64_kb_of_flash_and_32_kb_of_ram(tmp_pa
     tvmopt.build("adamw", example, "cortex-m4", c=True, switches={"amsgrad": False})
     printed = tools.run("sh", "-c", f"{make} run TVMOPT_DIR=. 2>&1", cwd=example)
     code, data, zeroed = map(int, tools.run("arm-none-eabi-size", example / "calibrate.elf").split()[6:9])
+    print(code + data, data + zeroed)
     assert code + data < 64_000 and data + zeroed < 32_000
     assert not re.search("alloc|sbrk", tools.run("arm-none-eabi-nm", example / "calibrate.elf"))
     skipped, raw, corrected = map(int, re.findall(r"(?m)^(?:skipped|error).*: (\d+)", printed))

@@ -210,3 +210,18 @@ def test_every_rule_steps_and_resumes_as_in_python(rule, tmp_path):
     twin.opt.load(tmp_path / "c")
     assert model.load((tmp_path / "python").read_bytes()) == OK
     twin.step(model.gradients())
+
+
+@pytest.mark.slow
+def test_matrices_take_turns_in_the_room_for_products(tmp_path):
+    matrix, vector = (Case("muon_adamw", {}, shape=shape) for shape in ((2, 2), (2,)))
+    tensors = [(70, 130), ((7,), vector), (131, 9), (5, 5)]
+    model = Model(Library([matrix, vector], tmp_path), matrix, tensors, max_grad_norm=9.0)
+    twin = Twin(model, max_grad_norm=9.0)
+    for _ in range(2):
+        twin.step(model.gradients())
+    twin.opt.save(tmp_path / "python")
+    before = model.snapshot()
+    assert model.load((tmp_path / "python").read_bytes()) == OK
+    model.list.options.workspace_bytes -= 1
+    assert model.step() == loaded.SMALL_WORKSPACE and model.snapshot() == before

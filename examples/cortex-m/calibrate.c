@@ -18,7 +18,8 @@ static tvmopt_tensor layers[LAYERS] = {
     {.weight = weights.last, .grad = grads.last, .rows = 1, .width = HIDDEN + 1},
 };
 static tvmopt_list model = {.tensors = layers, .count = LAYERS, .max_grad_norm = 1, .skip_nonfinite = 1};
-static uint64_t memory[(TVMOPT_ADAMW_F32_LIST_BYTES(HIDDEN, INPUTS + 1) + TVMOPT_ADAMW_F32_LIST_BYTES(HIDDEN, HIDDEN + 1) +
+static uint64_t memory[(TVMOPT_ADAMW_F32_LIST_BYTES(HIDDEN, INPUTS + 1) +
+                        TVMOPT_ADAMW_F32_LIST_BYTES(HIDDEN, HIDDEN + 1) +
                         TVMOPT_ADAMW_F32_LIST_BYTES(1, HIDDEN + 1)) / 8];
 
 /* From -1 to 1. */

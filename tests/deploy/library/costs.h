@@ -39,8 +39,10 @@ __attribute__((noinline)) static int stack_used(void) {
 static unsigned long OWN(_instructions)(size_t count, double max_grad_norm) {
   HYPER hyper = DEFAULTS, other = DEFAULTS;
   memset(arrays, 0x3D, sizeof arrays);
-  for (size_t i = 0; i < count; i++)
-    tensors[i] = (tvmopt_tensor){&arrays[0][i * i * 5 % 67 * 2], &arrays[0][i * i * 5 % 67 * 2 + 1], 1, 1, i % 2 ? &other : NULL};
+  for (size_t i = 0; i < count; i++) {
+    uint64_t *pair = &arrays[0][i * i * 5 % 67 * 2];
+    tensors[i] = (tvmopt_tensor){pair, pair + 1, 1, 1, i % 2 ? &other : NULL};
+  }
   tvmopt_list list = {tensors, count, max_grad_norm};
   need(OWN(_list_init)(&list, memory, sizeof memory, &hyper));
   for (int i = 0; i < 4; i++) need(OWN(_list_step)(&list, &hyper)); /* pow has short cuts for the first steps */
@@ -70,7 +72,8 @@ static void OWN(_print_stack)(void) {
   need(OWN(_init)(memory, sizeof memory, ROWS, WIDTH, &hyper));
   for (int i = 0; i < 3; i++) need(OWN(_list_step)(&list, &hyper));
 #if LISTED
-  need(KERNEL((void *)arrays[0], (void *)arrays[1], listed, 3, ROWS, WIDTH, memory, &tensors->step, &hyper, &list.options));
+  need(KERNEL((void *)arrays[0], (void *)arrays[1], listed, 3, ROWS, WIDTH, memory, &tensors->step, &hyper,
+              &list.options));
 #else
   need(KERNEL((void *)arrays[0], (void *)arrays[1], ROWS, WIDTH, memory, &tensors->step, &hyper, &list.options));
 #endif

@@ -14,7 +14,8 @@ int main(void) {
   tvmopt_adamw_hyper hyper = TVMOPT_ADAMW_DEFAULTS;
   hyper.lr = 0.05;
   CHECK(tvmopt_adamw_bf16_stochastic_state_8bit_list_init(&model, memory, sizeof memory, &hyper));
-  CHECK(tvmopt_adamw_bf16_stochastic_state_8bit_list_load(&model, load("checkpoint", CHECKPOINT_BYTES), CHECKPOINT_BYTES));
+  void *saved = load("checkpoint", CHECKPOINT_BYTES);
+  CHECK(tvmopt_adamw_bf16_stochastic_state_8bit_list_load(&model, saved, CHECKPOINT_BYTES));
   for (int step = 0; step < STEPS; step++, grads += SIZE) {
     tensors[0].grad = grads, tensors[1].grad = grads + ROWS * WIDTH;
     CHECK(tvmopt_adamw_bf16_stochastic_state_8bit_list_step(&model, &hyper));

@@ -56,8 +56,7 @@ def all_of_them():
 @pytest.mark.parametrize(
     ("target", "cases"),
     [
-        ("cortex-m4", few),
-        pytest.param("host", few, marks=pytest.mark.slow),
+        *(pytest.param(target, few, marks=pytest.mark.slow) for target in ("cortex-m4", "host")),
         *(
             pytest.param(target, all_of_them, marks=[pytest.mark.slow, pytest.mark.heavy])
             for target in ("cortex-m4", "cortex-m55", "cortex-a53", "host")

@@ -13,8 +13,8 @@ _SAFETENSORS = {
 }
 
 
-def handle(kernel: Kernel, symbol: str, reader: str, earlier: str | None) -> str:
-    """`<symbol>_handle`, which follows the form. `earlier` is the symbol of `kernel.earlier`."""
+def handle(kernel: Kernel, symbol: str, reader: str, earlier: str) -> str:
+    """`<symbol>_handle`, which follows the form. `earlier` is the symbol of `kernel.earlier`, or empty."""
     layout = kernel.layout
     parts = [(slot.name, slot.dtype, place) for place, slot in enumerate(layout.slots)]
     parts += [(name, "float64", -1 - place) for place, (name, _) in enumerate(layout.scalars)]

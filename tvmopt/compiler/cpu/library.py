@@ -71,20 +71,17 @@ def _written(
     """Each kernel's C, and the objects that TVM compiled: a second one for the first release's states."""
     for kernel, knobs in kernels:
         text = '#include <math.h>\n#include <stdbool.h>\n#include "library/library.h"\n'
-        text += header.hyper_struct(kernel.rule.signature, prefix) + header.reader(
-            kernel, prefix, "read_hyper"
-        )
-        objects, symbol = [], None
+        text += header.hyper_struct(kernel.rule.signature, prefix)
+        text += header.reader(kernel, prefix, "read_hyper")
+        objects, symbol = [], ""
         for each, suffix in ((kernel.earlier, ".earlier.tvm.o"), (kernel, ".tvm.o")):
             if each:
-                earlier, symbol = (
-                    symbol,
-                    f"tvmopt_{fingerprint(each.trace.digest, each.layout, knobs, target)[:12]}",
-                )
+                digest = fingerprint(each.trace.digest, each.layout, knobs, target)
+                earlier, symbol = symbol, f"tvmopt_{digest[:12]}"
                 text += forms.descriptor(each, symbol) + forms.form(each, knobs, symbol)
                 text += handles.handle(each, symbol, "read_hyper", earlier)
                 objects.append(folder / kernel.spec.file_name(suffix))
                 write_bare_object(lower(each, knobs, target, symbol), objects[-1])
         source = folder / kernel.spec.file_name(".c")
-        source.write_text(text + header.definitions(kernel, prefix, str(symbol)))
+        source.write_text(text + header.definitions(kernel, prefix, symbol))
         yield source, objects

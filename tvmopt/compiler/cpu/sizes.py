@@ -43,9 +43,11 @@ def _workspace(kernel: Kernel, partials: bool) -> list[str]:
 def _matrices(kernel: Kernel) -> list[str]:
     rows, width = (f"({_rounded_up(side, TILE)})" for side in (_ROWS, _WIDTH))
     blocks = {"R": rows, "C": width}
-    blocks |= {side: f"({rows} {sign} {width} ? {rows} : {width})" for side, sign in ("S<", "L>")}
+    blocks |= {
+        side: f"({rows} {sign} {width} ? {rows} : {width})" for side, sign in {"S": "<", "L": ">"}.items()
+    }
     size = TILE * TILE * ITEMSIZE[kernel.spec.compute_dtype]
-    each = [f"{blocks[down]} * {blocks[across]} * {size}" for down, across in kernel.layout.workspace]
+    each = [f"{blocks[sides[0]]} * {blocks[sides[1]]} * {size}" for sides in kernel.layout.workspace]
     return [str(ALIGNMENT), *each] if each else []
 
 

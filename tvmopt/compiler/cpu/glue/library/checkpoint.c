@@ -45,7 +45,8 @@ static void put(sink *out, const void *data, uint64_t bytes) {
     sum = sum >> 4 ^ crc32[sum & 15];
   }
   out->checksum = ~sum;
-  uint64_t low = out->at > out->begin ? out->at : out->begin, high = out->at + bytes < out->end ? out->at + bytes : out->end;
+  uint64_t low = out->at > out->begin ? out->at : out->begin;
+  uint64_t high = out->at + bytes < out->end ? out->at + bytes : out->end;
   if (low < high) memcpy(out->buffer + (low - out->begin), from + (low - out->at), (size_t)(high - low));
   out->at += bytes;
 }
@@ -81,7 +82,8 @@ static int rank_of(text shape) {
 
 static void hash_array(sink *out, size_t place, const tvmopt_part *part, const array *found) {
   put_label(out, place, part->name), say(out, part->dtype), say(out, "(");
-  for (const char *at = found->shape.start; at < found->shape.end; at++) put(out, *at == ',' ? ", " : at, *at == ',' ? 2 : 1);
+  for (const char *at = found->shape.start; at < found->shape.end; at++)
+    put(out, *at == ',' ? ", " : at, *at == ',' ? 2 : 1);
   say(out, rank_of(found->shape) == 1 ? ",)" : ")");
   put(out, found->data, found->bytes);
 }
@@ -102,7 +104,8 @@ static int is_folded(const tvmopt_form *form, const tvmopt_part *part) {
 }
 
 /* Returns the rank, and gives the bytes and the lengths of the axes. */
-static int measure(const tvmopt_form *form, const tvmopt_part *part, tvmopt_shape shape, uint64_t *bytes, uint64_t axes[2]) {
+static int measure(const tvmopt_form *form, const tvmopt_part *part, tvmopt_shape shape, uint64_t *bytes,
+                   uint64_t axes[2]) {
   *bytes = 8, axes[0] = 0;
   if (part->slot < 0) return 0;
   const tvmopt_slot *slot = &form->slots[part->slot];

@@ -38,7 +38,8 @@ int tvmopt_check_tensor(const tvmopt_handle **kernel, const tvmopt_tensor *tenso
     return TVMOPT_BAD_SHAPE;
   if (listed && tensor->count > SIZE_MAX / 16) return TVMOPT_BAD_SHAPE;
   /* A dense kernel would take the listed rows' gradient for the whole tensor's. */
-  if (!tvmopt_options_fit(form, options) || (tensor->indices && !listed) || (tensor->out && !out)) return TVMOPT_BAD_OPTION;
+  if (!tvmopt_options_fit(form, options) || (tensor->indices && !listed) || (tensor->out && !out))
+    return TVMOPT_BAD_OPTION;
   tvmopt_find_ranges(form, tensor, ranges);
   if (misplaced(ranges[TVMOPT_OF_WEIGHT], form->weight_size) || misplaced(ranges[TVMOPT_OF_GRAD], form->grad_size) ||
       misplaced(ranges[TVMOPT_OF_EXTRA], out ? form->grad_size : 8))
@@ -70,7 +71,8 @@ int tvmopt_fill_job(const tvmopt_form *form, const tvmopt_tensor *tensor, tvmopt
   tvmopt_locate(form, tensor->state, job + TVMOPT_SLOTS);
   call->clock[TVMOPT_STEPS_TAKEN] = (double)tensor->step;
   call->clock[TVMOPT_FRESH] = 0;
-  if (form->scalar_count) memcpy(call->clock + TVMOPT_SCALARS, tvmopt_scalars_in(tensor->state), 8 * form->scalar_count);
+  if (form->scalar_count)
+    memcpy(call->clock + TVMOPT_SCALARS, tvmopt_scalars_in(tensor->state), 8 * form->scalar_count);
   return TVMOPT_OK;
 }
 

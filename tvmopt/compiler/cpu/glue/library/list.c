@@ -16,8 +16,10 @@ const void *tvmopt_hyper_of(const tvmopt_handle *kernel, const tvmopt_tensor *te
 }
 
 int64_t tvmopt_scratch_words(const tvmopt_form *form, tvmopt_shape shape, size_t count, int measures) {
-  int64_t bytes = form->kernel->sums || form->mode == TVMOPT_MODE_ROWS ? tvmopt_own_workspace(form, shape, (int64_t)count) : 0;
-  if (measures && !form->kernel->sums) bytes += tvmopt_partial_bytes(form, shape, (int64_t)count); /* else it has those */
+  int64_t bytes = 0;
+  if (form->kernel->sums || form->mode == TVMOPT_MODE_ROWS) bytes = tvmopt_own_workspace(form, shape, (int64_t)count);
+  if (measures && !form->kernel->sums)
+    bytes += tvmopt_partial_bytes(form, shape, (int64_t)count); /* else it has those */
   return TVMOPT_SCALARS + form->scalar_count + (bytes >> 3);
 }
 
@@ -33,9 +35,11 @@ static size_t total_bytes(const tvmopt_handle *kernel, const tvmopt_list *list, 
     const tvmopt_form *form = own->form;
     tvmopt_shape shape = tvmopt_new_shape(form, tensor->rows, tensor->width);
     if (opened) shape = ((const tvmopt_header *)tensor->state)->shape;
-    size_t listed = tvmopt_listed(form, tensor), state = fresh ? tvmopt_state_bytes(form, tensor->rows, tensor->width) : 0;
+    size_t listed = tvmopt_listed(form, tensor);
+    size_t state = fresh ? tvmopt_state_bytes(form, tensor->rows, tensor->width) : 0;
     if (state == SIZE_MAX || !tvmopt_shape_fits(form, shape, (int64_t)listed)) return SIZE_MAX;
-    total += (int64_t)state + TVMOPT_BOOKKEEPING + 8 * (form->kernel->words + tvmopt_scratch_words(form, shape, listed, 1));
+    total += (int64_t)state + TVMOPT_BOOKKEEPING;
+    total += 8 * (form->kernel->words + tvmopt_scratch_words(form, shape, listed, 1));
     if (tvmopt_matrix_bytes(form, shape) > matrices) matrices = tvmopt_matrix_bytes(form, shape);
   }
   total += matrices;
@@ -61,7 +65,8 @@ int tvmopt_list_init(const tvmopt_handle *kernel, tvmopt_list *list, void *memor
     if (!tvmopt_hyper_of(kernel, &tensors[i], hyper)) return TVMOPT_BAD_POINTER;
     size_t size = tvmopt_state_bytes(own->form, tensors[i].rows, tensors[i].width);
     if (size == SIZE_MAX) return TVMOPT_BAD_SHAPE;
-    tvmopt_range weight = tvmopt_range_of(tensors[i].weight, tensors[i].rows * tensors[i].width * own->form->weight_size);
+    size_t elements = tensors[i].rows * tensors[i].width;
+    tvmopt_range weight = tvmopt_range_of(tensors[i].weight, elements * own->form->weight_size);
     if (tensors[i].weight && tvmopt_clash(weight, whole)) return TVMOPT_OVERLAP;
     states += size;
   }

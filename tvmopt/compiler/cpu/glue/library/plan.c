@@ -5,8 +5,8 @@
 #include "library.h"
 
 enum { MOST_WRITTEN = 3, MOST_READ = 2 }; /* ranges of one tensor */
-
-typedef char fits[sizeof(tvmopt_member) + (MOST_WRITTEN + MOST_READ) * sizeof(tvmopt_range) <= TVMOPT_BOOKKEEPING ? 1 : -1];
+enum { KEPT = sizeof(tvmopt_member) + (MOST_WRITTEN + MOST_READ) * sizeof(tvmopt_range) };
+typedef char fits_the_macros[KEPT <= TVMOPT_BOOKKEEPING ? 1 : -1];
 
 typedef struct {
   tvmopt_list *list;
@@ -19,7 +19,8 @@ typedef struct {
 
 /* What must hold before the workspace may be written. */
 static int check_tensors(const tvmopt_handle *kernel, tvmopt_list *list) {
-  tvmopt_range ranges[TVMOPT_RANGES], workspace = tvmopt_range_of(list->options.workspace, list->options.workspace_bytes);
+  tvmopt_range ranges[TVMOPT_RANGES];
+  tvmopt_range workspace = tvmopt_range_of(list->options.workspace, list->options.workspace_bytes);
   for (size_t i = 0; list->culprit = i, i < list->count; i++) {
     const tvmopt_handle *own = kernel;
     if (!list->tensors[i].grad) continue;
@@ -74,7 +75,8 @@ static int add_members(const tvmopt_handle *kernel, const plan *p, const void *h
     if (each->kernel->earlier) tvmopt_open(&each->kernel, tensor->state, tensor->rows, tensor->width);
     tvmopt_find_ranges(each->kernel->form, tensor, own);
     for (int j = 0; j < TVMOPT_OF_STATE; j++)
-      if (own[j].low != own[j].high) *(tvmopt_is_written(each->kernel->form, j) ? next_written++ : next_read++) = own[j];
+      if (own[j].low != own[j].high)
+        *(tvmopt_is_written(each->kernel->form, j) ? next_written++ : next_read++) = own[j];
     /* K_list_init puts the states end to end, which leaves one range to sort. */
     if (states && states->high == own[TVMOPT_OF_STATE].low) states->high = own[TVMOPT_OF_STATE].high;
     else *(states = next_written++) = own[TVMOPT_OF_STATE];
@@ -88,7 +90,8 @@ static int add_job(plan *p, tvmopt_member *each, const int64_t *like) {
   const tvmopt_tensor *tensor = &p->list->tensors[place];
   const tvmopt_form *form = each->kernel->form;
   const tvmopt_shape *shape = &((const tvmopt_header *)tensor->state)->shape;
-  int64_t *job = each->job = p->front, scratch = tvmopt_scratch_words(form, *shape, tvmopt_listed(form, tensor), p->measures);
+  int64_t *job = each->job = p->front;
+  int64_t scratch = tvmopt_scratch_words(form, *shape, tvmopt_listed(form, tensor), p->measures);
   if (p->back - job < form->kernel->words + scratch) return TVMOPT_SMALL_WORKSPACE;
   p->front += form->kernel->words, p->back -= scratch;
   if (form->kernel->products && tvmopt_matrix_bytes(form, *shape) > p->matrix_bytes)
@@ -142,6 +145,7 @@ int tvmopt_plan(const tvmopt_handle *kernel, tvmopt_list *list, const void *hype
             .back = words + list->options.workspace_bytes / 8,
             .measures = measures,
             .call = {.options = list->options}};
-  if ((code = add_members(kernel, &p, hyper)) || (code = add_tables(&p)) || (code = give_room_to_products(&p))) return code;
+  if ((code = add_members(kernel, &p, hyper)) || (code = add_tables(&p)) || (code = give_room_to_products(&p)))
+    return code;
   return p.skipped ? TVMOPT_SKIPPED : TVMOPT_OK;
 }

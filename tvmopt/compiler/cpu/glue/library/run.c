@@ -73,7 +73,8 @@ int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void 
   const tvmopt_member *sharing = NULL;
   tvmopt_tensor *tensor = list->tensors;
   EACH_MEMBER(each, list) {
-    if (each->kernel) tvmopt_write_clock(each->kernel->form, tensor->state, &tensor->step, TVMOPT_POINTER(each->job[TVMOPT_CLOCK]));
+    if (each->kernel)
+      tvmopt_write_clock(each->kernel->form, tensor->state, &tensor->step, TVMOPT_POINTER(each->job[TVMOPT_CLOCK]));
     if (!sharing && each->kernel && each->kernel->form->shared) sharing = each;
     tensor++;
   }
@@ -82,7 +83,8 @@ int tvmopt_list_step(const tvmopt_handle *kernel, tvmopt_list *list, const void 
 }
 
 /* Checks one tensor and, with `commit`, swaps its weights. Its job and clock go in the workspace. */
-static int swap_tensor(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper, int64_t training, int commit) {
+static int swap_tensor(const tvmopt_handle *kernel, tvmopt_list *list, const void *hyper, int64_t training,
+                       int commit) {
   tvmopt_tensor tensor = list->tensors[list->culprit];
   const tvmopt_handle *own = kernel;
   tvmopt_range ranges[TVMOPT_RANGES];
@@ -99,7 +101,8 @@ static int swap_tensor(const tvmopt_handle *kernel, tvmopt_list *list, const voi
   if (!tvmopt_aligned(job) || !(hyper = tvmopt_hyper_of(kernel, &tensor, hyper))) return TVMOPT_BAD_POINTER;
   tvmopt_range weight = ranges[TVMOPT_OF_WEIGHT], state = ranges[TVMOPT_OF_STATE];
   tvmopt_range workspace = tvmopt_range_of(job, call.options.workspace_bytes);
-  if (tvmopt_clash(weight, state) || tvmopt_clash(weight, workspace) || tvmopt_clash(state, workspace)) return TVMOPT_OVERLAP;
+  if (tvmopt_clash(weight, state) || tvmopt_clash(weight, workspace) || tvmopt_clash(state, workspace))
+    return TVMOPT_OVERLAP;
   if ((code = tvmopt_read_hyper(own, hyper, job)) < 0) return code;
   if (!commit) return TVMOPT_OK;
   call.clock = (double *)job + form->kernel->words;

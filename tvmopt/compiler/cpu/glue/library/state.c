@@ -6,13 +6,16 @@
 #define CACHE_LINE 64
 #define PADDED(bytes) (((bytes) + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE)
 
-static int header_words(const tvmopt_form *form) { return (int)(PADDED(sizeof(tvmopt_header) + 8u * form->scalar_count) / 8); }
+static int header_words(const tvmopt_form *form) {
+  return (int)(PADDED(sizeof(tvmopt_header) + 8u * form->scalar_count) / 8);
+}
 
 /* In 64 bits, for a shape that may not fit the address space. */
 static size_t state_size(const tvmopt_form *form, tvmopt_shape shape) {
   if (!tvmopt_shape_fits(form, shape, 0)) return SIZE_MAX;
   uint64_t bytes = 8 * header_words(form);
-  for (int i = 0; i < form->slot_count; i++) bytes += PADDED((uint64_t)tvmopt_items(&form->slots[i], shape) * form->slots[i].itemsize);
+  for (int i = 0; i < form->slot_count; i++)
+    bytes += PADDED((uint64_t)tvmopt_items(&form->slots[i], shape) * form->slots[i].itemsize);
   return tvmopt_size((int64_t)bytes);
 }
 

@@ -32,7 +32,8 @@ static int check(const tvmopt_handle **kernel, const tvmopt_tensor *tensor, cons
   ranges[TVMOPT_RANGES] = tvmopt_range_of(options->workspace, (size_t)bytes);
   for (int i = 0; i <= TVMOPT_RANGES; i++)
     for (int j = 0; j < i; j++)
-      if ((tvmopt_is_written(form, i) || tvmopt_is_written(form, j)) && tvmopt_clash(ranges[i], ranges[j])) return TVMOPT_OVERLAP;
+      if ((tvmopt_is_written(form, i) || tvmopt_is_written(form, j)) && tvmopt_clash(ranges[i], ranges[j]))
+        return TVMOPT_OVERLAP;
   return TVMOPT_OK;
 }
 

@@ -83,17 +83,17 @@ def slow(*values):
 )
 def test_replays_mix_with_plain_steps(torch_gpu, name, options):
     ours, plain = (Trainer(torch_gpu, name, capturable, **options).warm() for capturable in (True, False))
-    ours.move_gradients()
     static = ours.grads
     with torch_gpu.captured() as replay:
         ours.opt.step()
+    ours.move_gradients()
     for number in range(1, 6):
         plain.step(number)
         if number in (1, 3):  # with other addresses in the table than the graph has
-            ours.move_gradients()
+            ours.use(ours.grads)
             ours.step(number)
-            ours.use(static)
         else:
+            ours.use(static)
             ours.feed(number)
             replay()
     assert ours.bits() == plain.bits()
@@ -111,6 +111,7 @@ def test_replays_match_float64_and_count(torch_gpu, rng):
     schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
     opt.step()
     count = opt.state[weight]["step"]
+    weight.grad = torch_gpu.tensor(grads[0])  # a captured backward pass makes new ones
     with torch_gpu.captured() as replay:
         opt.step()
     for grad in grads[1:]:
@@ -184,6 +185,10 @@ def with_a_scale_on_the_host(trainer, gpu):
     trainer.opt.grad_scale = torch.tensor(2.0)
 
 
+def with_eps_on_the_gpu(trainer, gpu):
+    trainer.opt.param_groups[0]["eps"] = gpu.tensor(np.float32(1e-8))
+
+
 def with_one_group_unwilling(trainer, gpu):
     trainer.opt.param_groups[1].update(capturable=False, lr=0.1)
     trainer.opt.step()
@@ -197,6 +202,7 @@ def with_one_group_unwilling(trainer, gpu):
         (with_two_limits, "max_grad_norm"),
         (with_a_new_gradient, "before the capture"),
         (with_a_scale_on_the_host, "grad_scale"),
+        (with_eps_on_the_gpu, "eps"),
         (with_one_group_unwilling, "capturable=True"),
     ],
 )

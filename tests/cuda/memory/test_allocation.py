@@ -94,8 +94,8 @@ def test_torch_reuses_no_state_that_another_stream_still_needs(torch_gpu):
     opt.step([grad])
     with torch_gpu.other_stream():
         opt.step([grad])
-    del opt
-    gc.collect()
+        del opt
+        gc.collect()
     reusers = [torch_gpu.tensor(np.full(300, np.nan, np.float32)) for _ in range(8)]
     assert all(np.isnan(torch_gpu.get(tensor)).all() for tensor in reusers)
     np.testing.assert_allclose(torch_gpu.get(weight), 0.5, 1e-6)

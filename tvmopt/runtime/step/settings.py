@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,7 +10,11 @@ from ..abi.formats import DTYPES
 from ..abi.signature import Signature, parse_flag
 from ..arrays.views import CPU, View, view_of
 from ..devices import device_for
+from ..devices.cuda.streams import uncapturable
 from ..errors import InvalidTypeError, InvalidValueError, unknown
+
+if TYPE_CHECKING:
+    from ..devices.cuda.device import Gpu
 
 
 class PerParameter:
@@ -100,6 +104,13 @@ def on_gpu(name: str, value: Any) -> View | None:
     return view if view.device != CPU and view.size == 1 and view.dtype in DTYPES else None
 
 
+def _check_readable(name: str, value: Any) -> None:
+    """A read would spoil a capture, with an error that names nothing."""
+    for part in value if isinstance(value, tuple | list) else [value]:
+        if (view := on_gpu(name, part)) and cast("Gpu", device_for(view.device)).queue.capturing:
+            raise uncapturable(f"a step whose {name} is on the GPU, since the host must check it")
+
+
 class Settings:
     """A rule's options for some parameters. `others` are the further keywords to suggest for a typo.
 
@@ -149,6 +160,8 @@ class Settings:
                 parsed = [[1.0]]
                 fetches.append(Fetch(start, view, hyper.skips))
             else:
+                if self._leave_on_gpu and _is_live(value):
+                    _check_readable(name, value)
                 parsed = [hyper.parse(name, value)]
             values[:, start : start + hyper.size] = parsed
         self._check_switches(values)

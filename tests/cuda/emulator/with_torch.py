@@ -97,9 +97,17 @@ class WithTorch(TorchDispatchMode):
             (view := replace(view)).device = CPU
             expect(binding, position, view, cell)
 
-        def tensor_over(buffer, device, dtype, offset, nbytes, on_cpu=member._tensor_over):
+        def on_cpu(tensor):
+            return tensor.clone() if self._device(tensor) >= 0 else tensor
+
+        def downloaded(tensor, force=False, as_numpy=torch.Tensor.numpy):
+            if self._device(tensor) >= 0 and not force:
+                raise TypeError("can't convert a CUDA tensor to NumPy")
+            return as_numpy(on_cpu(tensor), force=force)
+
+        def tensor_over(buffer, device, dtype, offset, nbytes, plain=member._tensor_over):
             if device == CPU:
-                return on_cpu(buffer, device, dtype, offset, nbytes)
+                return plain(buffer, device, dtype, offset, nbytes)
             memory = _bytes_at(buffer.address + offset, nbytes)
             memory.buffer = buffer
             return torch.frombuffer(memory, dtype=getattr(torch, dtype))
@@ -114,6 +122,8 @@ class WithTorch(TorchDispatchMode):
         }.items():
             monkeypatch.setattr(torch.cuda, name, function)
         monkeypatch.setattr(torch, "empty", placed_empty)
+        monkeypatch.setattr(torch.Tensor, "numpy", downloaded)
+        monkeypatch.setattr(torch.Tensor, "cpu", on_cpu)
         monkeypatch.setattr(View, "__init__", placed_view)
         monkeypatch.setattr(Binding, "expect", expect_on_cpu)
         monkeypatch.setattr(member, "_tensor_over", tensor_over)

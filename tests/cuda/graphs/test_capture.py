@@ -167,6 +167,23 @@ def test_a_graph_keeps_its_memory_when_the_optimizer_moves_on(torch_gpu):
     assert ours.bits() == plain.bits()
 
 
+def test_a_checkpoint_holds_the_replays(torch_gpu):
+    ours, plain, resumed = (Trainer(torch_gpu, capturable=x).warm() for x in (True, False, True))
+    with torch_gpu.captured() as replay:
+        ours.opt.step()
+    ours.feed(1)
+    replay()
+    resumed.opt.load_state_dict(ours.opt.state_dict())
+    for weight, saved in zip(resumed.weights, ours.weights, strict=True):
+        weight.copy_(saved)
+    for group, rate in zip(resumed.opt.param_groups, resumed.rates, strict=True):
+        group["lr"] = rate
+    resumed.step(2)
+    plain.step(1)
+    plain.step(2)
+    assert resumed.bits() == plain.bits()
+
+
 def with_sparse_gradient(trainer, gpu):
     weight = trainer.weights[0]
     weight.grad = torch.zeros(weight.shape, device=weight.device).to_sparse(1)

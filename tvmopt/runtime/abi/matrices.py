@@ -18,4 +18,4 @@ def side_lengths(rows: int, columns: int) -> dict[str, int]:
 def workspace_bytes(matrices: Sequence[str], rows: int, columns: int, itemsize: int) -> int:
     """For one weight. Each matrix is padded to whole blocks."""
     padded = side_lengths(*(-(-side // TILE) * TILE for side in (rows, columns)))
-    return ALIGNMENT + itemsize * sum(padded[down] * padded[across] for down, across in matrices)
+    return ALIGNMENT + itemsize * sum(padded[sides[0]] * padded[sides[1]] for sides in matrices)

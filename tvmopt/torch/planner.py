@@ -31,11 +31,10 @@ class LoadPlanner(DefaultLoadPlanner):
                 for suffix, part in parts.items():
                     self.state_dict[name + suffix] = part
                     self.mappings[name + suffix] = (*self.mappings[name], suffix)
-            elif name in stored and name.endswith(SCALES):
+            elif name in stored and name.endswith(SCALES) and not is_dtensor(holder[key]):
                 # Their shape tells whether a gradient has been sparse.
-                codes = self.state_dict.get(name.removesuffix(SCALES) + CODES)
-                if codes is not None and not is_dtensor(holder[key]):
-                    holder[key] = self.state_dict[name] = _scales_for(codes, stored[name])
+                if (coded := name.removesuffix(SCALES) + CODES) in self.state_dict:
+                    holder[key] = self.state_dict[name] = _scales_for(self.state_dict[coded], stored[name])
 
 
 def _tensors(holder: Any, prefix: str) -> Iterator[tuple[Any, Any, str]]:

@@ -46,7 +46,7 @@ def glue_flags(target: Target) -> list[str]:
         "MOST_THREADS": MOST_THREADS,
         "CHECKS_CPU": int(any(needs)),
         "NEEDS": ",".join(map(hex, needs)),
-        "NEON32": int(target.flushes),
+        "VECTORS_FLUSH": int(target.flushes),
     }
     return [f"-I{GLUE}", *(f"-DTVMOPT_{name}={value}" for name, value in values.items() if name.isupper())]
 

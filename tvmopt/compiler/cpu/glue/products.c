@@ -20,12 +20,12 @@ typedef struct {
 } dealing;
 
 /* A row whose gradient has stopped decays through the subnormal numbers, on which x86 multiplies a hundred
-   times slower. 32-bit NEON always takes them for zero, so its scalar code must too. */
+   times slower. 32-bit NEON and Helium always take them for zero, so scalar code must too. */
 #if defined(__x86_64__)
 #define READ_MODE(mode) __asm__ volatile("stmxcsr %0" : "=m"(mode))
 #define WRITE_MODE(mode) __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory")
 enum { FLUSHING = 1 << 15 | 1 << 6 };
-#elif TVMOPT_NEON32
+#elif TVMOPT_VECTORS_FLUSH
 #define READ_MODE(mode) __asm__ volatile("vmrs %0, fpscr" : "=r"(mode))
 #define WRITE_MODE(mode) __asm__ volatile("vmsr fpscr, %0" : : "r"(mode) : "memory")
 enum { FLUSHING = 1 << 24 | 1 << 25 };

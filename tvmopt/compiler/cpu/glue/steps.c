@@ -53,7 +53,7 @@ static void take_turns(const pass *alone) {
    on whether its element fell in a vector or in the tail. */
 static void work(void *data) {
   pass *shared = data;
-#if TVMOPT_NEON32
+#if TVMOPT_VECTORS_FLUSH
   enum { FLUSH_TO_ZERO = 1 << 24, DEFAULT_NAN = 1 << 25 };
   uint32_t mode;
   __asm__ volatile("vmrs %0, fpscr" : "=r"(mode));
@@ -61,7 +61,7 @@ static void work(void *data) {
 #endif
   if (shared->tile) claim_tiles(shared);
   else take_turns(shared);
-#if TVMOPT_NEON32
+#if TVMOPT_VECTORS_FLUSH
   __asm__ volatile("vmsr fpscr, %0" : : "r"(mode) : "memory");
 #endif
 }

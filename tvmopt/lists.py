@@ -24,7 +24,8 @@ from .runtime.step.engine import Gate, parse_gate
 from .runtime.step.settings import Settings, presence, switched_on
 
 _COMMON = [name for name in OPTIONS if name != "duplicates"]  # a list has no row gradients
-_ACTIONS = ("eval", "train", "step")  # the first two take no gradients
+# The first two take no gradients. The last is for compiled callers, who learn late that a state is another's.
+_ACTIONS = ("eval", "train", "step", "refuse")
 
 
 @dataclass(frozen=True)

@@ -226,6 +226,12 @@ def test_a_scheduled_value_is_checked_when_it_comes(rng):
         jax.block_until_ready(fused(adamw(lr=lambda count: 1.0 - count), params, steps))
 
 
+def test_a_state_whose_leaves_have_changed_places_is_refused():
+    opt, params = adamw(), [jnp.ones(40), jnp.ones(3)]
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="made for params of other shapes"):
+        jax.block_until_ready(jax.jit(opt.step)(params, params, opt.init(params[::-1])))
+
+
 def test_what_jax_can_do_and_a_step_cannot_is_refused():
     opt, x = adamw(), jnp.ones(4)
     state, mesh = opt.init(x), jax.sharding.Mesh(jax.devices(), "i")

@@ -4,7 +4,9 @@ JAX's dispatch takes time for each array, and XLA's time to compile grows with t
 """
 
 import itertools
+import json
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ class State(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     clocks: jax.Array  # for each leaf, its step count and the rule's scalars: float64 bits in pairs of uint32
     arrays: dict[str, jax.Array]  # for each of the rule's states, those of all leaves end to end
+    shapes: jax.Array  # uint32: a checksum of the shapes that those are made of
 
 
 def _padded(filled: Filled) -> int:
@@ -53,12 +56,18 @@ class Packing:
         places = {kind: place for place, kind in enumerate(self._keys)}
         return [[places[name, x.item.dtype] for name, x in own.items()] for own in self._leaves]
 
+    @property
+    def shapes(self) -> np.uint32:
+        """Flat arrays of the right length may still be for other leaves, or for another order of them."""
+        each = [[x.shape for x in own.values()] for own in self._leaves]
+        return np.uint32(zlib.crc32(json.dumps(each).encode()))
+
     def new(self) -> State:
         arrays = {}
         for key, members in self._members.items():
             runs = [list(run) for _, run in itertools.groupby(members, lambda x: x.item.tobytes())]
             arrays[key] = jnp.concatenate([jnp.full(sum(map(_padded, run)), run[0].item) for run in runs])
-        return State(jnp.zeros((), np.int32), jnp.asarray(self._clocks), arrays)
+        return State(jnp.zeros((), np.int32), jnp.asarray(self._clocks), arrays, jnp.asarray(self.shapes))
 
     def check(self, state: State) -> None:
         if not isinstance(state, State):

@@ -145,7 +145,8 @@ class _Leaves:
         count = optax.safe_increment(state.count) if stepping else state.count
         if not self._weights:
             return [], True, state._replace(count=count)
-        operands = [plan(action, self._choices, packing.holders), *(state.arrays[key] for key in keys)]
+        plans = (plan(each, self._choices, packing.holders) for each in (action, "refuse"))
+        operands = [jnp.where(state.shapes == packing.shapes, *plans), *(state.arrays[key] for key in keys)]
         written = list(range(1, len(operands)))
         for described, weight, grad in zip(self._described, self._weights, self._grads, strict=True):
             written.append(len(operands) + (described.mode == "out"))
@@ -158,7 +159,8 @@ class _Leaves:
         if scalars["skip_nonfinite"] or any(x.skips for x in self._options.rule.signature.hypers.values()):
             stepped = (clocks[0, Clock.STEP] != state.clocks[0, Clock.STEP]).any()
             count = jnp.where(stepped, count, state.count)
-        return results[len(keys) :], stepped, State(count, clocks, dict(zip(keys, results, strict=False)))
+        arrays = dict(zip(keys, results, strict=False))
+        return results[len(keys) :], stepped, State(count, clocks, arrays, state.shapes)
 
     def apply(self, action: str, state: State) -> tuple[Any, State]:
         weights, _, state = self._run(action, state)

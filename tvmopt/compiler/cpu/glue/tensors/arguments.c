@@ -350,7 +350,7 @@ static int read_list(reader *in, const tvmopt_entry *entry, int count, int swaps
 
 /* See tvmopt/lists.py. */
 static int read_mixed(reader *in, const tvmopt_entry *const *entries, int entry_count, int count) {
-  enum { EVAL, TRAIN, STEP, ACTIONS };
+  enum { EVAL, TRAIN, STEP, REFUSE, ACTIONS };
   const TVMFFIAny *end = in->next + count;
   tvmopt_session *session = &in->session;
   tensor plan;
@@ -359,6 +359,7 @@ static int read_mixed(reader *in, const tvmopt_entry *const *entries, int entry_
   TVMOPT_TRY(read_tensor(in, "plan", INT32, FETCHED, &plan) || fetch(in, &plan));
   in->plan = (const int32_t *)plan.data, in->plan_end = in->plan + plan.items;
   TVMOPT_TRY(read_plan(in, 0, ACTIONS, &action) || read_plan(in, 0, count - LIST_TAIL, &in->holder_count));
+  if (action == REFUSE) return FAIL("ValueError", "the state was made for params of other shapes, or in another order");
   TVMOPT_TRY(!(in->holders = tvmopt_scratch(session, in->holder_count * (uint64_t)sizeof(holder))));
   for (int i = 0; i < in->holder_count; i++) in->holders[i] = (holder){in->next++};
   session->swaps = action != STEP, session->training = action == TRAIN;

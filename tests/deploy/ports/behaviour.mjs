@@ -16,7 +16,8 @@ let opt = await started({ weight_decay: 1, momentum: undefined });
 assert.equal(opt.step(), true);
 assert.deepEqual(all(opt), [0.5, 0.5, 0.75]);
 
-opt = await started();
+opt = await started({ dtype: "fp32", state: null });
+opt.eval(); // which does nothing to this rule
 opt.step({ lr: 1, maximize: true, loss_scale: 2 });
 opt.step();
 assert.deepEqual(all(opt), [1.25, 1.25, 1.25]);
@@ -69,7 +70,9 @@ for (const [given, words] of [
   [["sgd", [[1]], { learning_rate: 1 }], /learning_rate/],
   [["sgd", { 'a"b': [1] }], /tensor a"b: .*name/],
   [["sgd", [[1]], { seed: 0.5 }], /seed/],
-  [["sgd", [[1]], { dtype: "bfloat16" }], /no kernel.*sgd_f32/],
+  [["sgd", { "a\0b": [1] }], /a name is/],
+  [["sgd", [[1]], { dtype: " BF16" }], /no kernel.*"bfloat16".*sgd_f32/],
+  [["sgd", [[1]], { weights: "exact" }], /weights is exact/],
 ])
   await assert.rejects(create(...given), words);
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+from safetensors.numpy import load_file
 
 import tvmopt
 from tests.deploy import programs, tools
 from tests.deploy.ports.twins import assert_same_bits, on_x86
 from tests.deploy.programs import Case, every_rule_and_format
+from tests.harness import normal
 from tests.reference import CASES
 from tvmopt.builder.extras import Extras
 from tvmopt.builder.logs import schedule_for
@@ -79,6 +81,62 @@ def test_javascript_supplies_every_function_that_a_rule_may_call(dtype, tmp_path
     expected = case.start - amount(np, case.inputs[1][0].astype(np.float64), 1.5, np.arctan2)
     bound = 1e-6 if dtype == "float32" else 1e-14
     np.testing.assert_allclose(weight, expected[0], rtol=bound, atol=10 * bound)
+
+
+def relayed(folder, rule, shapes, rng, **options):
+    """Takes turns with Python, two steps each, and holds every weight and checkpoint to an unbroken run."""
+    here = tvmopt.load(
+        tvmopt.build(rule, folder, ["wasm32", "x86-64"], c="relay", **options.pop("built", {}))
+    )
+    weights, *steps = ({name: normal(rng, x) for name, x in shapes.items()} for _ in range(7))
+    unbroken = {name: x.copy() for name, x in weights.items()}
+    twin, first = (here.create(rule, x, seed=5, **options) for x in (unbroken, weights))
+    for grads in steps[:2]:
+        first.step(grads)
+    first.eval()
+    first.save(folder / "checkpoint")
+    flat = [{name: x.ravel().tolist() for name, x in each.items()} for each in (weights, *steps[2:4])]
+    (folder / "job.json").write_text(json.dumps([rule, shapes, options, *flat]))
+    printed = json.loads(tools.run(tools.need("node"), HERE / "relay.mjs", cwd=folder))
+    weights = {name: np.float32(x).reshape(shapes[name]) for name, x in printed.items()}
+    last = here.create(rule, weights, **options)
+    last.load(folder / "checkpoint")
+    for count, grads in enumerate(steps, 1):
+        twin.step(grads)
+        if count in (2, 4):
+            twin.eval(), twin.train()
+        if count > 4:
+            last.train(), last.step(grads)
+    for name, weight in weights.items():
+        assert weight.tobytes() == unbroken[name].tobytes(), name
+    for opt, name in ((twin, "unbroken"), (last, "resumed")):
+        opt.save(folder / name)
+    assert load_file(folder / "unbroken").keys() == (found := load_file(folder / "resumed")).keys()
+    assert all(x.tobytes() == found[name].tobytes() for name, x in load_file(folder / "unbroken").items())
+
+
+def test_a_checkpoint_moves_both_ways_between_the_module_and_python(tmp_path, rng):
+    shapes = {"fc.weight": (3, 2, 70), "fc.bias": (3,), "gain": ()}
+    built = {
+        "state": "8bit",
+        "switches": {"amsgrad": False},
+    }  # whose random bits follow the seed and the steps
+    relayed(tmp_path, "adamw", shapes, rng, lr=0.1, max_grad_norm=1, state="8bit", built=built)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("adafactor", {}),
+        ("transformers.adafactor", {"eps": (1e-20, 1e-2)}),
+        ("muon", {"adjust_lr_fn": "match_rms_adamw"}),
+        ("prodigy", {}),
+        ("schedule_free_adamw", {"lr": 0.1}),
+    ],
+)
+def test_rules_with_none_words_sums_or_swaps_take_turns_with_python(rule, options, tmp_path, rng):
+    relayed(tmp_path, rule, {"a": (5, 33), "b": (9, 4)}, rng, **options)
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ LOW, MASTER = "weight_low", "weight_master"
 MODE = "train_mode"  # the scalar of a rule that swaps its weights: 1 to train, 0 to evaluate
 HIDDEN = {"split": (LOW, "int16"), "master": (MASTER, "float32")}
 
-_SPELLINGS = {
+SPELLINGS = {
     **{form.short: name for name, form in FORMATS.items()},
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "double": "float64",
@@ -40,7 +40,7 @@ def choice(option: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) and type(value).__name__ != "dtype" and not isinstance(value, np.dtype):
         raise InvalidTypeError(f"{option} is {value!r}, expected one of: {', '.join(choices)}")
     text = str(value).strip().lower().removeprefix("torch.").replace("-", "").replace(" ", "")
-    text = _SPELLINGS.get(text, text)
+    text = SPELLINGS.get(text, text)
     if text not in choices:
         raise InvalidValueError(unknown(f"{option} value", value, choices))
     return text

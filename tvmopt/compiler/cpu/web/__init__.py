@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from ....runtime.abi.signature import Hyper, Signature, Switch
+from ....runtime.abi.spec import SPELLINGS
 from ...front.kernel import Kernel
 from .. import forms
 from ..header import MARK
 
 _HERE = Path(__file__).parent
 BRIDGE = _HERE / "bridge.c"
+_FACTS = ("default", "size", "optional", "skips", "switch", "choices", "domain")
 
 
 def module(kernels: Sequence[Kernel], prefix: str, stem: str) -> str:
     dense = [_kernel(kernel) for kernel in kernels if kernel.spec.mode == "dense"]
-    contents = {"prefix": prefix, "rules": list(map(_rule, _signatures(kernels))), "kernels": dense}
+    rules = list(map(_rule, _signatures(kernels)))
+    contents = {"prefix": prefix, "rules": rules, "kernels": dense, "spellings": SPELLINGS}
     before, _, after = (_HERE / "module.mjs").read_text().partition("CONTENTS")
     return f"{MARK} */\n{before.replace('LIBRARY', stem)}{json.dumps(contents)}{after}"
 
@@ -39,6 +42,7 @@ def _kernel(kernel: Kernel) -> dict[str, Any]:
     return asdict(kernel.spec) | {
         "name": kernel.spec.name,
         "matrices": kernel.layout.matrices,
+        "products": bool(kernel.layout.workspace),
         "takes": takes,
     }
 
@@ -49,21 +53,11 @@ def _rule(rule: Signature) -> dict[str, Any]:
     for name, hyper in rule.hypers.items():
         item = 1 if isinstance(hyper.default, bool) else 8
         offset = -(-end // item) * item
-        facts = {key: getattr(hyper, key) for key in ("size", "optional", "skips", "switch", "domain")}
-        hypers[name], end = (
-            {"offset": offset, "default": _default(hyper), **facts},
-            offset + item * hyper.size,
-        )
+        hypers[name] = {"offset": offset, **{key: getattr(hyper, key) for key in _FACTS}}
+        end = offset + item * hyper.size
     switches = {name: {"switch": "flag", "default": bool(x.default)} for name, x in rule.switches.items()}
-    names = {"name": rule.name, "aliases": rule.aliases}
+    names = {"name": rule.name, "aliases": rule.aliases, "swaps": rule.swaps}
     return names | {"hypers": hypers, "bytes": end + 8, "switches": switches, "ranks": dict(rule.ranks)}
-
-
-def _default(hyper: Hyper) -> Any:
-    if hyper.default is None or isinstance(hyper.default, bool):
-        return hyper.default
-    numbers = hyper.parse("default", hyper.default)
-    return numbers if isinstance(hyper.default, tuple) else numbers[0]
 
 
 def _fields(rule: str, options: Mapping[str, Hyper | Switch]) -> str:
@@ -74,7 +68,9 @@ def _fields(rule: str, options: Mapping[str, Hyper | Switch]) -> str:
 def _type(option: Hyper | Switch) -> str:
     if isinstance(option, Switch) or isinstance(option.default, bool):
         return "boolean"
-    kind = (
-        f"readonly [{', '.join(['number'] * option.size)}]" if isinstance(option.default, tuple) else "number"
-    )
-    return kind + " | null" * option.optional
+    if option.choices:
+        return " | ".join([*map(json.dumps, option.choices), "null"])
+    none = " | null" * option.optional
+    if isinstance(option.default, tuple):
+        return f"readonly [{', '.join([f'number{none}'] * option.size)}]{none}"
+    return f"number{none}"

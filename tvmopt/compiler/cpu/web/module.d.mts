@@ -35,6 +35,9 @@ export interface Optimizer<R extends keyof Hypers, S, D extends Dtype = "float32
   readonly grad_norm: number;
   /** False if the step was skipped. The options hold for this step only. One that throws has changed nothing. */
   step(options?: Hypers[R] & Gate): boolean;
+  /** Puts in the weights to evaluate, if the rule has others than it trains. Steps are refused until `train()`. */
+  eval(): void;
+  train(): void;
   /** The states, step counts and seed, as Python's `save` writes them. It has no weights. */
   save(): Uint8Array;
   load(checkpoint: Uint8Array): void;

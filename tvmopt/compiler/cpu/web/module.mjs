@@ -1,9 +1,10 @@
 // The file ending in .d.mts describes this module. A TVM-compiled kernel does every update.
 const WASM = new URL("./LIBRARY.wasm", import.meta.url);
-const { prefix, rules, kernels } = CONTENTS;
+const { prefix, rules, kernels, spellings } = CONTENTS;
 
 const ARRAYS = { float32: Float32Array, float64: Float64Array, bfloat16: Uint16Array, float16: Uint16Array };
 const ROUNDINGS = { bfloat16: "split", float16: "master" };
+const WEIGHTS = ["split", "master", "stochastic", "nearest"];
 const GATE = ["max_grad_norm", "loss_scale", "skip_nonfinite"];
 const FIXED = ["dtype", "grad_dtype", "weights", "state", "seed"];
 const PAGE = 1 << 16, MOST_BYTES = 2 ** 31 - PAGE, BAD_HYPER = -5;
@@ -51,16 +52,30 @@ const flag = (name, value) => (typeof value === "boolean" ? value : refuse(name,
 const positive = (name, value) =>
   value == null ? 0 : typeof value === "number" && value > 0 ? value : refuse(name, value, "a number > 0, or null");
 
+const word = (value) => String(value).trim().toLowerCase();
+
+// C takes NaN for none, and a choice's place for its name.
 function numbers(name, hyper, value) {
+  if (hyper.choices.length) {
+    const place = value === null ? 0 : hyper.choices.indexOf(word(value));
+    return place >= 0 ? [place] : refuse(name, value, hyper.domain);
+  }
   if (value === null && hyper.optional) return Array(hyper.size).fill(NaN);
   const parts = Array.isArray(hyper.default) ? Array.from(value ?? []) : [value];
-  const fit = parts.every((part) => typeof part === "number" && (hyper.skips || !Number.isNaN(part)));
-  return fit && parts.length === hyper.size ? parts : refuse(name, value, hyper.domain);
+  const fits = (part) => (part === null ? hyper.optional : typeof part === "number" && (hyper.skips || !Number.isNaN(part)));
+  return parts.every(fits) && parts.length === hyper.size ? parts.map((part) => part ?? NaN) : refuse(name, value, hyper.domain);
+}
+
+function format(value, usual) {
+  const text = word(value ?? usual).replace(/[- ]/g, "");
+  return Object.hasOwn(spellings, text) ? spellings[text] : text;
 }
 
 function kernelFor(rule, options, rank) {
-  const { dtype = "float32", grad_dtype = dtype, state = "float32" } = options;
-  const weights = ROUNDINGS[dtype] ? (options.weights ?? ROUNDINGS[dtype]) : null;
+  const dtype = format(options.dtype, "float32"), grad_dtype = format(options.grad_dtype, dtype);
+  const state = format(options.state, "float32"), rounding = format(options.weights, ROUNDINGS[dtype] ?? "nearest");
+  if (!WEIGHTS.includes(rounding)) refuse("weights", options.weights, `one of: ${WEIGHTS.join(", ")}`);
+  const weights = ROUNDINGS[dtype] ? rounding : null;
   const isOn = (name, { switch: when, default: usual }, value = Object.hasOwn(options, name) ? options[name] : usual) =>
     when === "flag" ? flag(name, value) : when === "given" ? value !== null : when === "nonzero" && Number(value) !== 0;
   const switches = [
@@ -79,7 +94,7 @@ class Optimizer {
   #c; #rule; #options; #tensors; #list; #top; #room; #roomBytes;
 
   constructor(c, name, shapes, options) {
-    const key = String(name).trim().toLowerCase().replaceAll("-", "_");
+    const key = word(name).replaceAll("-", "_");
     const rule = rules.find((each) => [each.name, ...each.aliases].includes(key));
     this.#rule = rule ?? refuse("the rule", name, `one of: ${rules.map((each) => each.name).join(", ")}`);
     const hypers = Object.keys(rule.hypers), named = !Array.isArray(shapes);
@@ -99,6 +114,7 @@ class Optimizer {
         refuse(`the shape of ${key}`, shape ?? given, "an array of sizes");
       const kernel = kernelFor(rule, { ...this.#options, ...own }, shape.length);
       if (kernel.matrices && shape.length > 2) refuse(`the shape of ${key}`, shape, "one matrix, not a stack");
+      if (kernel.products && shape.length !== 2) refuse(`the shape of ${key}`, shape, "a matrix");
       const [rows = 1, ...rest] = shape, width = rest.reduce((a, b) => a * b, 1), length = rows * width;
       const [weight, grad] = [kernel.dtype, kernel.grad_dtype].map((x) => this.#take(length * ARRAYS[x].BYTES_PER_ELEMENT));
       const hyper = Object.keys(own).length ? this.#take(rule.bytes) : shared;
@@ -129,6 +145,14 @@ class Optimizer {
     return this.#checked(given, "step", 0) === 0;
   }
 
+  eval() {
+    this.#swap("eval");
+  }
+
+  train() {
+    this.#swap("train");
+  }
+
   get grad_norm() {
     return this.#c.grad_norm(this.#list);
   }
@@ -145,6 +169,12 @@ class Optimizer {
     this.#checked({}, "load", this.#room, checkpoint.length);
   }
 
+  #swap(verb) {
+    if (!this.#rule.swaps) return;
+    this.#configure({});
+    this.#checked({}, verb, 0);
+  }
+
   get #bytes() {
     return new Uint8Array(this.#c.memory.buffer);
   }
@@ -157,6 +187,7 @@ class Optimizer {
   }
 
   #text(words) {
+    if (words.includes("\0")) refuse("a name", JSON.stringify(words), "printable ASCII"); // C would cut it short
     const encoded = new TextEncoder().encode(words), address = this.#take(encoded.length + 1);
     this.#bytes.set(encoded, address);
     return address;

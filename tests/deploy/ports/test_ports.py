@@ -1,5 +1,6 @@
 """The C library on targets that get no bundle."""
 
+import ctypes
 import json
 import platform
 import re
@@ -167,6 +168,17 @@ def test_the_users_own_compiler_finishes_the_library(target, tmp_path, monkeypat
     tools.run(*tools.linker(target), *flags, "main.c", *out.glob("*.[co]"), "-lm", cwd=tmp_path)
     assert programs.run(cases, tmp_path, tools.emulator(target, "max")) == ""
     assert_same_bits(cases, on_x86(few, TWINS.get(target, target))[:1])
+
+
+@pytest.mark.slow
+def test_the_parts_of_two_libraries_link_together(tmp_path):
+    tvmopt.build("sgd", tmp_path, emit_source=True, **PLAIN_SGD)
+    tvmopt.build("lion", tmp_path, c=True, emit_source=True)
+    tools.run(
+        tools.need("cc"), "-shared", "-fPIC", *tmp_path.glob("*.[co]"), "-lm", "-o", tmp_path / "both.so"
+    )
+    both = ctypes.CDLL(str(tmp_path / "both.so"))
+    assert both.tvmopt_sgd_f32_state_bytes(100, 1) < both.tvmopt_lion_f32_state_bytes(100, 1)
 
 
 def test_a_build_replaces_its_own_files_and_no_others(tmp_path):

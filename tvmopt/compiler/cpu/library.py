@@ -36,7 +36,9 @@ def build_library(kernels: Kernels, target: Target, prefix: str, openmp: bool) -
 
 def library_parts(kernels: Kernels, target: Target, prefix: str, openmp: bool) -> dict[str, bytes]:
     """The same library as TVM's objects and C files, which need no flags and no header of tvmopt's."""
-    settings = (flag[2:].partition("=") for flag in _settings(target, openmp) if flag.startswith("-D"))
+    # Loose objects are all linked, so no two libraries can share their glue as archives do.
+    flags = _settings(target, openmp, prefix, [kernel.spec.name for kernel, _ in kernels])
+    settings = (flag[2:].partition("=") for flag in flags if flag.startswith("-D"))
     top = f"{header.MARK} */\n" + "".join(f"#define {name} {value or 1}\n" for name, _, value in settings)
     with scratch_folder() as folder:
         sources, objects = zip(*_written(kernels, target, prefix, folder), strict=True)
@@ -56,9 +58,9 @@ def _with_headers(path: Path, seen: set[str]) -> str:
     return re.sub(r'(?m)^#include "(.+)"$', included, path.read_text())
 
 
-def _settings(target: Target, openmp: bool) -> list[str]:
+def _settings(target: Target, openmp: bool, *own_to: object) -> list[str]:
     """Private symbols carry a digest of what they were built from, so that any libraries link together."""
-    tag = fingerprint(target.requires, target.platform, openmp)[:8]
+    tag = fingerprint(target.requires, target.platform, openmp, *own_to)[:8]
     declared = "".join((forms.GLUE / name).read_text() for name in _PRIVATE_HEADERS)
     shared = re.findall(r"(?m)^(?!static|typedef)\w[\w *]*?\b(tvmopt_\w+)\(", declared)
     own = [f"-DTVMOPT_BOOKKEEPING={sizes.BOOKKEEPING}", *(["-DTVMOPT_OPENMP"] if openmp else [])]

@@ -1,6 +1,6 @@
 """Columns, sums over all tensors and swaps, from C."""
 
-from ctypes import byref
+from ctypes import addressof, byref
 
 import pytest
 
@@ -40,6 +40,16 @@ def test_a_list_has_one_estimate_which_resting_tensors_follow(library):
     for resting in (1, 1, 1, 0, None):
         twin.step([None if i == resting else x for i, x in enumerate(grads)])
     assert twin.opt.state_dict()["state"][1]["d"] > 2 * PRODIGY.options["d0"]
+
+
+def test_tensors_may_differ_only_in_what_they_need_not_share(library):
+    model, own = Model(library, PRODIGY, SHAPES), hyper(PRODIGY)
+    model.tensors[2].hyper, before = addressof(own), model.snapshot()
+    own.d0[0] *= 2
+    assert (model.step(model.gradients()), model.list.culprit) == (BAD_HYPER, 2)
+    assert model.snapshot() == before
+    own.d0[0], own.lr[0] = own.d0[0] / 2, 0
+    assert model.step(model.gradients()) == OK
 
 
 def test_a_list_swaps_its_weights(library):

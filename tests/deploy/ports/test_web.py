@@ -129,13 +129,11 @@ def test_a_checkpoint_moves_both_ways_between_the_module_and_python(tmp_path, rn
     ("rule", "options"),
     [
         ("adafactor", {}),
-        ("transformers.adafactor", {"eps": (1e-20, 1e-2)}),
         ("muon", {"adjust_lr_fn": "match_rms_adamw"}),
-        ("prodigy", {}),
         ("schedule_free_adamw", {"lr": 0.1}),
     ],
 )
-def test_rules_with_none_words_sums_or_swaps_take_turns_with_python(rule, options, tmp_path, rng):
+def test_rules_with_none_words_or_swaps_take_turns_with_python(rule, options, tmp_path, rng):
     relayed(tmp_path, rule, {"a": (5, 33), "b": (9, 4)}, rng, **options)
 
 

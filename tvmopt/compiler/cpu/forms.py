@@ -152,6 +152,13 @@ class Domain:
 
 
 def domain(kernel: Kernel, name: str) -> Domain:
+    own, signature = _own_domain(kernel, name), kernel.rule.signature
+    if not (signature.joint and signature.hypers[name].shared):
+        return own
+    return replace(own, flags=(*own.flags, "SHARED"), text=f"{own.text}, the same for all tensors")
+
+
+def _own_domain(kernel: Kernel, name: str) -> Domain:
     """Where Python would choose another kernel, this one refuses the value."""
     signature, on = kernel.rule.signature, kernel.spec.switches
     hyper = signature.hypers[name]

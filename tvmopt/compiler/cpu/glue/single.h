@@ -6,6 +6,7 @@
 enum { TVMOPT_MODE_DENSE, TVMOPT_MODE_OUT, TVMOPT_MODE_ROWS };
 enum { TVMOPT_PER_ELEMENT, TVMOPT_PER_ROW, TVMOPT_PER_BLOCK, TVMOPT_PER_COLUMN };
 enum { TVMOPT_MAY_BE_NAN = 1, TVMOPT_NOT_ZERO = 2, TVMOPT_ZERO_OR_ONE = 4, TVMOPT_SKIPS = 8, TVMOPT_WHOLE = 16 };
+enum { TVMOPT_SHARED = 32 }; /* a flag too: all tensors of a list must have the same value */
 
 typedef struct {
   double low, high; /* inclusive */

@@ -2,6 +2,9 @@
 
    The workspace has each tensor's member, the ranges of memory to compare, and a table of jobs for each kernel.
    From its far end backward it has each tensor's clock and scratch words. What is left is for matrix products. */
+#include <math.h>
+#include <string.h>
+
 #include "library.h"
 
 enum { MOST_WRITTEN = 3, MOST_READ = 2 }; /* ranges of one tensor */
@@ -14,6 +17,7 @@ typedef struct {
   int64_t *front, *back; /* of the workspace's unused part */
   int64_t matrix_bytes;
   int measures, skipped;
+  const tvmopt_member *joint; /* the first whose rule has sums or scalars over all tensors */
   tvmopt_call call;
 } plan;
 
@@ -84,6 +88,18 @@ static int add_members(const tvmopt_handle *kernel, const plan *p, const void *h
   return any_overlap(written, (size_t)(next_written - written), read, next_read) ? TVMOPT_OVERLAP : TVMOPT_OK;
 }
 
+/* Checks the hyperparameters that a joint rule's tensors must have in common. */
+static int agrees(plan *p, const tvmopt_member *each) {
+  const tvmopt_form *form = each->kernel->form;
+  if (!form->shared && !form->kernel->pooling) return 1;
+  if (!p->joint) p->joint = each;
+  if (strcmp(each->kernel->rule, p->joint->kernel->rule) != 0) return 1;
+  const double *own = tvmopt_hyper_in(form, each->job), *first = tvmopt_hyper_in(p->joint->kernel->form, p->joint->job);
+  for (int i = 0; i < form->hyper_count; i++)
+    if (form->domains[i].flags & TVMOPT_SHARED && own[i] != first[i] && !(isnan(own[i]) && isnan(first[i]))) return 0;
+  return 1;
+}
+
 /* `like` is a job with the same kernel and hyperparameters, or NULL. */
 static int add_job(plan *p, tvmopt_member *each, const int64_t *like) {
   size_t place = (size_t)(each - p->members);
@@ -102,7 +118,10 @@ static int add_job(plan *p, tvmopt_member *each, const int64_t *like) {
   int code = tvmopt_fill_job(form, tensor, &p->call, job);
   if (code) return code;
   if (form->mode_word && !p->call.clock[form->mode_word]) return TVMOPT_EVALUATING;
-  if (!like) return tvmopt_read_hyper(each->kernel, each->hyper, job);
+  if (!like) {
+    code = tvmopt_read_hyper(each->kernel, each->hyper, job);
+    return agrees(p, each) ? code : TVMOPT_BAD_HYPER;
+  }
   for (int i = TVMOPT_SLOTS + form->slot_count, end = i + form->hyper_count; i < end; i++) job[i] = like[i];
   return TVMOPT_OK;
 }

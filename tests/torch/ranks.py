@@ -115,6 +115,28 @@ def prodigy_has_one_estimate_and_schedule_free_swaps_shards(folder):
 
 
 @check
+def a_rank_without_gradients_follows_prodigy_s_estimate(folder):
+    """Each rank holds one parameter, or one half of it. Rank 1 starts late, and each rests later."""
+    plain, partitioned = (parameters(shapes=[(8,), (8,)]) for _ in range(2))
+    rank, halves = dist.get_rank(), torch.nn.Parameter(spread(torch.cat(whole(plain)), Shard(0)))
+    one, fsdp = Prodigy(plain, d0=0.01), Prodigy([halves], d0=0.01)
+    zero = ZeroRedundancyOptimizer(partitioned, Prodigy, d0=0.01)
+    for stepping in [[0]] * 3 + [[0, 1], [1], [1], [], [0], [0, 1]]:
+        for params in plain, partitioned:
+            for i, p in enumerate(params):
+                p.grad = p.detach() - 3 if i in stepping else None
+        halves.grad = halves.detach() - 3 if rank in stepping else None
+        for opt in one, zero, fsdp:
+            opt.step()
+            assert opt.param_groups[0]["d"] == pytest.approx(one.param_groups[0]["d"], rel=1e-6)
+        for entry in *zero.optim.state.values(), *fsdp.state.values():
+            assert entry["k"] == one.param_groups[0]["k"]
+    assert one.param_groups[0]["d"] > 0.1
+    close(whole(partitioned), whole(plain))
+    close(halves.full_tensor(), torch.cat(whole(plain)))
+
+
+@check
 def zero_clips_and_skips_across_partitions(folder):
     model = DistributedDataParallel(network())
     opt = ZeroRedundancyOptimizer(model.parameters(), AdamW, parameters_as_bucket_view=True, **CLIPPED)

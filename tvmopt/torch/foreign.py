@@ -1,6 +1,6 @@
 """What other libraries' optimizers have that ours must understand: their checkpoints, and extra keywords."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -109,6 +109,11 @@ class Peer:
             for key, name in self._grouped.items():
                 value = clock[Clock.STEP if name == "step" else parameter.first_layout.scalar_word(name)]
                 group[key] = int(value) if key == "k" else float(value)
+
+    def log(self, groups: Sequence[dict[str, Any]], shared: Mapping[str, float]) -> None:
+        """Copy the scalars of the whole optimizer into every group, even one that has had no gradient."""
+        for group in groups if shared.get("d") else ():  # it is 0 until a step has been taken
+            group.update(shared, k=int(shared["k"]))
 
     def entry(self, saved: Any, group: Mapping[str, Any], tensor: torch.Tensor) -> Any:
         """A checkpoint's entry for `tensor`, in our form if it was in theirs."""

@@ -245,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._current().install(self._table)
                 self._table.renew_copies()
                 if self._peer.logs and not self._capturable:
-                    self._show_scalars(self.param_groups)
+                    self._peer.log(self.param_groups, self._last.shared if self._last else {})
         return loss
 
     def _show_scalars(self, groups: Sequence[dict[str, Any]]) -> None:

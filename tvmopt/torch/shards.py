@@ -160,6 +160,17 @@ def summed(totals: np.ndarray, groups: tuple[Any, ...]) -> np.ndarray:
     return totals
 
 
+def known_anywhere(groups: tuple[Any, ...], values: dict[str, float]) -> dict[str, float]:
+    """`values` or, where this process has none, another's. All that have any have the same."""
+    for group in groups:
+        [knowing] = summed(np.array([float(bool(values))]), (group,))
+        if 0 < knowing < group.size():
+            gathered: list[dict[str, float]] = [{}] * group.size()
+            dist.all_gather_object(gathered, values, group=group)
+            values = values or next(filter(None, gathered))
+    return values
+
+
 def zero_redundancy_group() -> Any:
     """The process group of the ZeroRedundancyOptimizer that is making an optimizer just now, if any.
 

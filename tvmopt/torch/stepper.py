@@ -25,7 +25,7 @@ from ..runtime.step.engine import Engine, Gate
 from ..runtime.step.swap import swap
 from .options import Options
 from .roster import Seat
-from .shards import Sharding, check_apart, summed
+from .shards import Sharding, check_apart, known_anywhere, summed
 
 gradient_of = operator.attrgetter("grad")
 
@@ -163,12 +163,20 @@ class Stepper:
         self._skips = False
         self._norm: float | None = None
         self._parameters = [parameter for part in self._parts for parameter in part.engine.parameters]
+        groups = (*dict.fromkeys(x for part in self._parts for x in part.spans), *self._shard_groups)
+        self._exchange = functools.partial(known_anywhere, groups) if rule.joint and groups else None
+        self._shared: sharing.Scalars = {}
         if rule.joint:
             sharing.welcome(self._parameters)
 
     @property
     def grad_norm(self) -> float | None:
         return self._norm if self._joint else self._parts[0].engine.grad_norm
+
+    @property
+    def shared(self) -> sharing.Scalars:
+        """A joint rule's scalars after the last step."""
+        return self._shared or sharing.current(self._parameters)
 
     @property
     def capturing(self) -> bool:
@@ -202,6 +210,8 @@ class Stepper:
             return False
         unscale = 1.0 if scale is None or scale_there else 1 / float(scale)
         grads = [part.gradients() for part in self._parts]
+        if self._exchange:
+            sharing.before_step(self._parameters, self._exchange)
         if self._joint:
             with ExitStack() as writing:
                 joint = _JointStep(self._parts, self._shard_groups, grads, unscale, threads, writing)
@@ -219,7 +229,8 @@ class Stepper:
         for part, part_grads in zip(self._parts, grads, strict=True):
             part.tell_autograd(part_grads)
         if self._rule.joint:
-            sharing.after_step(self._parameters, [grad for each in grads for grad in each])
+            flat = [grad for each in grads for grad in each]
+            self._shared = sharing.after_step(self._parameters, flat, self._exchange)
         return stepped
 
     def swap(self, training: bool, threads: int) -> None:

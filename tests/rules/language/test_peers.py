@@ -160,6 +160,14 @@ def test_prodigy_shows_its_estimate_and_gives_it_to_late_parameters():
     assert len(set(found)) == 1 and found[0] > 0.05
 
 
+def test_prodigy_shows_its_estimate_in_a_group_without_gradients():
+    descend(opt := tvmopt.torch.Prodigy(start(), d0=0.01), range(4))
+    opt.add_param_group({"params": parameters(shapes=[(9,)])})
+    opt.step()
+    first, _, late = opt.param_groups
+    assert (late["d"], late["k"]) == (first["d"], 5) and late["d"] > 0.02
+
+
 def test_what_prodigy_can_t_do_is_refused():
     with refused(ValueError, "slice_p=11"):
         tvmopt.torch.Prodigy(start(), slice_p=11)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..abi.job import GateWord
+from ..abi.job import MOST_POOLED, GateWord
 from ..abi.passes import Phase
 from ..abi.signature import Hyper, Signature, parse_flag
 from ..arrays.overlap import Access, check_disjoint
@@ -165,7 +165,7 @@ class Engine:
             batch.run(batch.layout.pooling, self._gates[batch.device_id].address, threads)
         if not gate.pool and len(devices) == 1:
             return finish(None)
-        totals = np.sum([self._read_gate(device)[GateWord.POOL :] for device in devices], axis=0)
+        totals = sum((self._read_gate(device)[GateWord.POOL :] for device in devices), np.zeros(MOST_POOLED))
         return gate.pool(totals, finish) if gate.pool else finish(totals)
 
     @property

@@ -161,6 +161,6 @@ def test_a_tuning_log(tmp_path, cli):  # noqa: F811
     )
 
     # Costs are relative to the default schedule, so a new default starts tuning afresh.
-    comparable = has_all_of(asdict(Space(targets.find("x86-64")).default), old["default"])
+    comparable = asdict(Space(targets.find("x86-64")).default) == old["default"]
     [result] = tvmopt.tune(**write.TUNED, logs=logs, trials=1, export_round="round")
     assert result["resumed"] == (len(old["trials"]) if comparable else 0)

@@ -1,4 +1,4 @@
-"""Train a small NumPy network on scikit-learn's handwritten digits with a compiled AdamW step.
+"""Train a small NumPy network on scikit-learn's handwritten digits with compiled AdamW and Muon steps.
 
 python examples/digits.py [--bundle DIR]
 """
@@ -94,12 +94,14 @@ def train(name: str, make_optimizer: Callable, data: Arrays) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small network on handwritten digits.")
-    parser.add_argument("--bundle", metavar="DIR", help="a bundle with adamw (default: compile on demand)")
+    parser.add_argument("--bundle", metavar="DIR", help="with adamw, and perhaps muon_adamw")
     bundle = parser.parse_args().bundle
     try:
-        create = tvmopt.load(bundle).create if bundle else tvmopt.create
-        data = load_data()
-        train("tvmopt", partial(create, "adamw", lr=LR, weight_decay=WEIGHT_DECAY, threads=1), data)
+        source, data = tvmopt.load(bundle) if bundle else tvmopt, load_data()
+        create = partial(source.create, lr=LR, weight_decay=WEIGHT_DECAY, threads=1)
+        train("tvmopt", partial(create, "adamw"), data)
+        if bundle and "muon_adamw" in source.rules:
+            train("Muon", partial(create, "muon_adamw"), data)
     except tvmopt.Error as error:
         sys.exit(f"error: {error}")
     train("NumPy", NumpyAdamW, data)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import pickle
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,6 @@ from tests.cli.conftest import cli  # noqa: F401
 from tests.deploy import tools
 from tests.harness import Checked, refused, state_of
 from tvmopt.builder.log import Log
-from tvmopt.builder.space import Space
-from tvmopt.compiler import targets
 
 from . import write
 from .distributed import check_distributed
@@ -160,7 +157,6 @@ def test_a_tuning_log(tmp_path, cli):  # noqa: F811
         schedule["knobs"], old["winner"]["knobs"]
     )
 
-    # Costs are relative to the default schedule, so a new default starts tuning afresh.
-    comparable = asdict(Space(targets.find("x86-64")).default) == old["default"]
+    # Its costs are of other code, since SGD's decay is now written with a mask. So tuning starts afresh.
     [result] = tvmopt.tune(**write.TUNED, logs=logs, trials=1, export_round="round")
-    assert result["resumed"] == (len(old["trials"]) if comparable else 0)
+    assert result["resumed"] == 0 and Log.read(logs / LOG).winner == old["winner"]

@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     """Give the run a cache of its own, which its workers and child processes inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
     if not os.environ.get("TVMOPT_CACHE"):
         cache = os.environ["TVMOPT_CACHE"] = tempfile.mkdtemp(prefix="tvmopt-tests-")
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))

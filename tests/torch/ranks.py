@@ -110,6 +110,8 @@ def prodigy_has_one_estimate_and_schedule_free_swaps_shards(folder):
             opt.eval()
             assert opt.param_groups[0].get("d", 1) > 2e-3
         close(whole(models[1].parameters()), whole(models[0].parameters()))
+    with pytest.raises(tvmopt.Error, match="ZeroRedundancyOptimizer"):
+        zero.optim.eval()
     with pytest.raises(tvmopt.Error, match="adafactor .* is sharded"):
         fit(models[1], Adafactor(models[1].parameters()), [0])
 

@@ -77,7 +77,8 @@ class Optimizer(torch.optim.Optimizer):
         self._threads = None if threads is None else parse_integer("threads", threads, 1, MOST_THREADS)
         if shard_group is not None and not isinstance(shard_group, torch.distributed.ProcessGroup):
             raise InvalidTypeError(f"shard_group is {shard_group!r}, expected a ProcessGroup")
-        self._shard_group = zero_redundancy_group() if shard_group is None else shard_group
+        self._partitioned = (partitions := zero_redundancy_group()) is not None
+        self._shard_group = partitions if shard_group is None else shard_group
         self._bundle = None if bundle is None else opened(bundle)
         self._start()
         own = {name: value for name, value in options.items() if name not in OPTIMIZER_DEFAULTS}
@@ -270,6 +271,11 @@ class Optimizer(torch.optim.Optimizer):
             return
         if all(group.get(MODE, True) == training for group in self.param_groups):
             return  # trainers call train() before every step
+        if getattr(self, "_partitioned", False):  # which a pickle lacks
+            raise InvalidValueError(
+                "under ZeroRedundancyOptimizer, eval() would swap this rank's parameters alone; load the "
+                "consolidated state dict into a plain optimizer and call its eval(), or use DDP or FSDP2"
+            )
         with self._lock, Uninterrupted():
             roster = self._current()
             roster = roster if all(member.fits for member in roster.members) else self._refreshed()

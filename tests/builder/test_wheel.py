@@ -87,6 +87,7 @@ def test_it_runs_on_the_oldest_and_newest_libraries(shipped, ffi, tmp_path):
     assert "kernels passed" in tools.run(python, "-m", "my_adamw", "verify", cwd=tmp_path, env={})
 
 
+@pytest.mark.slow
 def test_building_twice_gives_the_same_bytes(shipped, tmp_path):
     """Another process, folder, hash seed and cache, and the command line in place of Python."""
     env = {**os.environ, "PYTHONHASHSEED": "1", "TVMOPT_CACHE": str(tmp_path / "cache")}

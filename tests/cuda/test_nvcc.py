@@ -69,12 +69,14 @@ def sample(tmp_path_factory):
     return Compiled(tmp_path_factory.mktemp("sample"), DENSE + OTHERS)
 
 
+@pytest.mark.slow
 def test_every_rule_and_format_compiles_with_no_spills(sample):
     assert {spec.rule for spec in DENSE + OTHERS} == set(registry.names())
     assert {f"{spec.name}_update" for spec in DENSE + OTHERS} <= sample.ptx.keys()
     sample.check_no_spills()
 
 
+@pytest.mark.slow
 def test_dense_bodies_move_128_bits_at_once(sample):
     for spec in DENSE:
         body = sample.ptx[f"{spec.name}_update"]
@@ -83,6 +85,7 @@ def test_dense_bodies_move_128_bits_at_once(sample):
         assert wide.count("ld") >= 2 and wide.count("st") >= 1, spec.name
 
 
+@pytest.mark.slow
 def test_division_and_square_root_are_accurate(sample):
     assert {"div.rn.f32", "sqrt.rn.f32"} <= set(sample.ptx[f"{DENSE[0].name}_update"].split())
     for spec in DENSE + OTHERS:

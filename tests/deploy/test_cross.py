@@ -39,7 +39,13 @@ def emulated(cases, target, folder):
     assert programs.run(cases, folder, emulator) == ""
 
 
-@pytest.mark.parametrize("target", MACHINES)
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x in ("neoverse-v2", "armv7", "riscv64")))
+        for x in MACHINES
+    ],
+)
 def test_dense_row_and_narrow_kernels_match_float64(target, tmp_path):
     cases = [
         Case("adabelief", CASES["adabelief"][0]),

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from tests.harness import STATE_FORMATS, WEIGHT_FORMATS, Checked, normal
 from tests.reference import CASES, RULES, SUMMING
-from tests.reference_recent import DEFAULTS as RECENT
 from tests.reference_recent import WITHOUT_ROWS
 
 ITERATIONS = ("dense", "strided", "sum", "sequential")
@@ -51,8 +50,12 @@ def sample(rule, examples):
     seed(RULES.index(rule))(check)()
 
 
+# Between them: plain, with rows, with sums, with a maximum, with columns, and with sequential rows.
+QUICK = {"sgd", "adamw", "rowwise_adagrad", "lamb", "amsgrad", "adafactor", "caffe2.adadelta"}
+
+
 @pytest.mark.parametrize(
-    "rule", [pytest.param(x, marks=[pytest.mark.slow] * (x in RECENT and x != "adafactor")) for x in RULES]
+    "rule", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in RULES]
 )
 def test_a_sample(rule):
     sample(rule, 3)  # hypothesis always starts with the plainest combination

@@ -40,7 +40,13 @@ def run(spec, folder, **knobs):
     return [np.asarray(array).tobytes() for array in (*weights, *states)]
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x.rule in ("rmsprop", "amsgrad")), id=x.name)
+        for x in SPECS
+    ],
+)
 def test_every_schedule_gives_the_bits_of_scalar_code(spec, tmp_path):
     scalar = run(spec, tmp_path, lanes=1, encoding=0, decoding=0)
     for knobs in SCHEDULES:

@@ -15,7 +15,8 @@ def group(code: Code) -> None:
     rows, heads, following = (code.memory(address + 8 + count * (8 * n), "int64") for n in range(3))
     # Narrow, to stay in the cache.
     tails, buckets = (code.memory(address + 8 + count * (8 * n), "int32") for n in (3, 4))
-    size = count * 2  # of the hash table, which is then at most half full
+    # The hash table is at most half full, or a quarter while it fits a cache: a collision is a missed branch.
+    size = count * 2 + (count * 2).at_most(1 << 17)
     with code.loop(0, size) as bucket:
         buckets.store(bucket, -1)
     zero = code.value(0, "int64")

@@ -155,21 +155,27 @@ def view_of(array: Any, label: str) -> View:
     return view
 
 
+@functools.lru_cache(maxsize=4096)
+def _torch_form(
+    shape: Any, steps: tuple[int, ...], dtype: Any, device: Any
+) -> tuple[tuple[int, ...], tuple[int, ...], str, int, DeviceId]:
+    if device.type not in ("cpu", "cuda"):
+        raise BufferError(f"it is on the device {device}, expected cpu or cuda")
+    strides, name = tuple(step * dtype.itemsize for step in steps), str(dtype).removeprefix("torch.")
+    return tuple(shape), strides, name, dtype.itemsize, CPU if device.type == "cpu" else (CUDA, device.index)
+
+
 def _torch_view(tensor: Any) -> View:
-    if str(tensor.layout) != "torch.strided" or tensor.is_nested:
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise BufferError(f"its layout is {tensor.layout}, expected a plain strided tensor")
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise BufferError(f"it is on the device {tensor.device}, expected cpu or cuda")
     if tensor.is_neg():
         raise BufferError("it is a lazily negated view; call resolve_neg()")
-    itemsize, device = tensor.element_size(), CPU if tensor.is_cpu else (CUDA, tensor.get_device())
     steps = tensor.stride()
-    strides = tuple(step * itemsize for step in steps)
-    form = shared((tuple(tensor.shape), strides, str(tensor.dtype).removeprefix("torch."), itemsize, device))
+    form = _torch_form(tensor.shape, steps, tensor.dtype, tensor.device)
     view = View(tensor.data_ptr(), *form, True, tensor)
     try:
         # This checks the bounds. Asking for the storage would leave a Python object on it for good.
-        tensor.detach().as_strided(view.shape, steps)
+        (tensor.detach() if tensor.requires_grad else tensor).as_strided(view.shape, steps)
     except RuntimeError:
         raise BufferError("its storage has been freed or shrunk") from None
     return view

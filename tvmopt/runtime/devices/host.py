@@ -1,5 +1,6 @@
 """The CPU as a `Device`."""
 
+import ctypes
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ _allocations = itertools.count()
 _slabs_in_use: dict[int, tuple["_Block", Iterator[int]]] = {}  # with their free offsets, by buffer size
 
 
+def _address(array: np.ndarray) -> int:
+    """Of an array of our own. `array.ctypes.data` takes microseconds, three times in a row step."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+
+
 class _Block:
     """Zeroed bytes that start `offset` past a multiple of `period`."""
 
@@ -24,7 +30,7 @@ class _Block:
 
     def __init__(self, nbytes: int, period: int = _CACHE_LINE, offset: int = 0) -> None:
         whole = np.zeros(nbytes + period, np.uint8)
-        start = (offset - (address := whole.ctypes.data)) % period
+        start = (offset - (address := _address(whole))) % period
         self.address, self.bytes = address + start, whole[start : start + nbytes]
 
 
@@ -46,7 +52,7 @@ def bytes_of(buffer: Buffer) -> np.ndarray:
 
 class _Launcher:
     def __init__(self, kernel: LoadedKernel, table: np.ndarray) -> None:
-        self._kernel, self._table, self._address = kernel, table, table.ctypes.data
+        self._kernel, self._table, self._address = kernel, table, _address(table)
 
     def run(self, phases: int, gate: int, threads: int) -> None:
         self._kernel.jobs(phases, self._address, len(self._table), gate, threads, *self._kernel.knobs)
@@ -106,7 +112,7 @@ class Host:
             indices = view_of(rows_of_keys(keys, self.to_host(indices).reshape(-1), label), label)
         indices, count = self.compact(kernel, indices), indices.size
         workspace = np.empty(1 + 6 * count, np.int64)
-        address = workspace.ctypes.data
+        address = _address(workspace)
         kernel.group(indices.address, indices.itemsize, count, height, address)
         result = int(workspace[0])
         if result < 0:

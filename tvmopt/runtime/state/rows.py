@@ -52,7 +52,7 @@ def as_rows(gradient: Any, shape: tuple[int, ...], label: str) -> Rows | None:
         raise InvalidValueError(f"{label} has shape {tuple(gradient.shape)}, expected {shape}")
     if gradient.sparse_dim() != 1:
         return Cells.of(gradient, label)
-    return Rows(gradient._indices()[0], gradient._values())
+    return Rows(gradient._indices(), gradient._values())
 
 
 def index_view(indices: Any, label: str) -> View:

@@ -200,7 +200,8 @@ def batched(tasks: Iterable[Task]) -> list[Batch]:
             shared.setdefault((task.kernel, task.parameter.device_id), []).append(task)
         else:
             alone.append(PackedRowsBatch(task) if task.groups else StagedBatch(task))
-    _share_buffers([batch for batch in alone if isinstance(batch, StagedBatch)])
+    if staged := [batch for batch in alone if isinstance(batch, StagedBatch)]:
+        _share_buffers(staged)
     return [*map(Batch, shared.values()), *alone]
 
 

@@ -45,5 +45,6 @@ def job_table(device: Device, layout: Layout, jobs: Iterable[Job], count: int) -
             partial_bytes += 8 * workspace_words(layout.kept, job.width, lines, segments, matrices)
         table[place] = row
     partials = device.allocate(partial_bytes)
-    table[:, Column.PARTIALS] += partials.address
+    for place in range(count):  # a row step makes a table of one, and would feel a ufunc's set-up
+        table[place, Column.PARTIALS] += partials.address
     return table, partials

@@ -148,6 +148,7 @@ def test_numbered_states_get_torchs_names(block):
     [
         ("AdamW", {"absmax1": torch.ones(5)}, "absmax"),
         ("AdamW", {"unorm_vec": torch.ones(1)}, "max_unorm"),
+        ("AdamW", {"state2": torch.ones(100, 41).T}, "state2 that is not contiguous"),
         ("Lion", {}, "2 moments"),
     ],
 )

@@ -61,6 +61,14 @@ def _from_bitsandbytes(rule: str, entry: Mapping[str, Any], where: str) -> dict[
         raise FormatError(f"{where} has {len(found)} moments, expected {len(names)} for {rule}")
     if "unorm_vec" in flat or "gnorm_vec" in flat:
         raise FormatError(f"{where} is from a run with max_unorm or percentile_clipping, which {rule} lacks")
+    for n in found:
+        if isinstance(state := flat[f"state{n}"], torch.Tensor) and not state.is_contiguous():
+            # It takes the weight's strides. Its GPU kernels then ignore them, and its CPU code does not.
+            raise FormatError(
+                f"{where} has a state{n} that is not contiguous, whose order depends on where it ran; "
+                "replace each such x by x.as_strided(x.shape, x.contiguous().stride()) for a run on a GPU, "
+                "or by x.contiguous() for one on the CPU"
+            )
     moments = {
         name: _values(flat[f"state{n}"], flat.get(f"qmap{n}"), flat.get(f"absmax{n}"), where)
         for n, name in zip(found, names, strict=True)

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..runtime.abi.signature import Signature
 from ..runtime.errors import FormatError
+from ..runtime.step.settings import on_gpu
 from .foreign import is_bitsandbytes
 from .options import GROUP_DEFAULTS, IMPLIED, STORAGE_DEFAULTS, TORCH_DEFAULTS
 
@@ -56,3 +59,15 @@ def merged_groups(rule: Signature, groups: Sequence[Group], state_dict: Any) -> 
         kept = {name: group[name] for name in (*STORAGE_DEFAULTS, *TORCH_DEFAULTS) if name in group}
         merged.append({**absent, **saved, **kept, **implied})
     return merged
+
+
+def keep_rates_on_gpu(earlier: Sequence[Group], loaded: Sequence[Group]) -> None:
+    """Write each loaded `lr` to the group's earlier tensor, since a graph would freeze one on the host."""
+    written: dict[int, float] = {}
+    for old, new in zip(earlier, loaded, strict=True):
+        if old.get("capturable") and isinstance(rate := old.get("lr"), Tensor) and on_gpu("lr", rate):
+            value = float(new["lr"])
+            if written.setdefault(id(rate), value) != value:  # the groups shared one, but now differ
+                rate = rate.detach().clone()
+            rate.detach().fill_(value)
+            new["lr"] = rate

@@ -90,7 +90,8 @@ class Member:
         if self._complex and self.parameter.first_layout.by_row:
             raise InvalidValueError(f"{rule} works on rows of real numbers, but {label} is complex")
         noisy = storage.state != "float32" or self.parameter.weights == "stochastic"
-        self._lists_count = noisy or rule not in _UNCOUNTED
+        # Listing it on request is an edit, which would take the state from under a graph.
+        self._lists_count = noisy or options.variant.capturable or rule not in _UNCOUNTED
         if self.sharding:
             self.sharding.check(self.parameter.first_layout, label)
         self._form = self._form_now()
@@ -264,6 +265,7 @@ class Member:
 
         The views are new ones, so sending them to another process does not move the optimizer's own.
         """
+        self.parameter.read_clock()  # torch's own reads would not wait for a step on another stream
         parameter, own, saved = self.parameter, self._views(), entry.saved()
         parameter.convert_carried()
         own |= {name: own[name].cpu() for name in self._numbers}

@@ -22,7 +22,7 @@ from ..runtime.process.locks import give_way, new_lock
 from ..runtime.process.signals import Uninterrupted
 from ..runtime.state.parameter import Parameter
 from ..runtime.step.swap import not_training
-from .checkpoint import merged_entries, merged_groups
+from .checkpoint import keep_rates_on_gpu, merged_entries, merged_groups
 from .coded import has_codes
 from .foreign import Peer
 from .member import awaits_memory, check_unwrapped
@@ -388,6 +388,7 @@ class Optimizer(torch.optim.Optimizer):
     def _loading(self) -> Iterator[None]:
         """Carry the states past torch's loading, which would cast them, between the user's hooks."""
         staged: list[tuple[Roster, dict[torch.Tensor, Any]]] = []
+        earlier_groups = self.param_groups
 
         def stage(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             saved = merged_groups(self._source.signature, self.param_groups, given)
@@ -407,6 +408,7 @@ class Optimizer(torch.optim.Optimizer):
                 for tensor, entry in state.items():
                     if entry:  # one that must wait for its parameter may not share the checkpoint's memory
                         self.state[tensor] = copy.deepcopy(entry) if awaits_memory(tensor) else entry
+                keep_rates_on_gpu(earlier_groups, self.param_groups)
                 self._adopt(roster)
                 self._last = None  # it holds the old states
 

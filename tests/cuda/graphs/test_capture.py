@@ -176,12 +176,56 @@ def test_a_checkpoint_holds_the_replays(torch_gpu):
     resumed.opt.load_state_dict(ours.opt.state_dict())
     for weight, saved in zip(resumed.weights, ours.weights, strict=True):
         weight.copy_(saved)
-    for group, rate in zip(resumed.opt.param_groups, resumed.rates, strict=True):
-        group["lr"] = rate
     resumed.step(2)
     plain.step(1)
     plain.step(2)
     assert resumed.bits() == plain.bits()
+
+
+def test_a_resumed_graph_still_follows_its_rates(torch_gpu):
+    plain, resumed = Trainer(torch_gpu, capturable=False).warm(), Trainer(torch_gpu).warm()
+    saved = plain.opt.state_dict()
+    for group, rate in zip(saved["param_groups"], (0.125, torch.tensor(0.0625)), strict=True):
+        group["lr"] = rate
+    resumed.opt.load_state_dict(saved)
+    assert [rate.item() for rate in resumed.rates] == [0.125, 0.0625]
+    resumed.step(1)
+    with torch_gpu.captured() as replay:
+        resumed.opt.step()
+    resumed.feed(2)
+    replay()
+    plain.step(1)
+    plain.step(2)
+    assert resumed.bits() == plain.bits()
+
+
+def test_groups_that_shared_a_rate_load_different_ones(torch_gpu):
+    groups = [{"params": [torch_gpu.tensor(np.ones(3, np.float32))]} for _ in range(2)]
+    opt = tvmopt.torch.SGD(groups, lr=torch_gpu.tensor(np.float32(1)), capturable=True)
+    saved = opt.state_dict()
+    saved["param_groups"][0]["lr"], saved["param_groups"][1]["lr"] = 0.5, 0.25
+    opt.load_state_dict(saved)
+    assert [group["lr"].item() for group in opt.param_groups] == [0.5, 0.25]
+
+
+def test_reading_a_count_that_torch_lacks_leaves_the_state_with_the_graph(torch_gpu):
+    ours, plain = (Trainer(torch_gpu, "SGD", x, momentum=0.9).warm() for x in (True, False))
+    with torch_gpu.captured() as replay:
+        ours.opt.step()
+    assert ours.opt.state[ours.weights[0]]["step"].item() == 1
+    ours.step(1)
+    ours.feed(2)
+    replay()
+    plain.step(1)
+    plain.step(2)
+    assert ours.bits() == plain.bits()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_state_dict_is_refused_in_a_capture(torch_gpu):
+    trainer = Trainer(torch_gpu).warm()
+    with torch_gpu.captured(), refused(RuntimeError, "CUDA graph", "state_dict"):
+        trainer.opt.state_dict()
 
 
 def with_sparse_gradient(trainer, gpu):

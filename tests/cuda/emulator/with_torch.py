@@ -76,8 +76,11 @@ class WithTorch(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _allocating_on(self, stream):
-        self._home = stream.cuda_stream
-        yield
+        before, self._home = self._home, stream.cuda_stream
+        try:
+            yield
+        finally:
+            self._home = before
 
     @contextlib.contextmanager
     def installed(self, monkeypatch):

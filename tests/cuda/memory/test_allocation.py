@@ -82,6 +82,13 @@ def test_state_counts_as_torchs_memory(torch_gpu):
     assert torch.cuda.memory_allocated() == before
 
 
+def test_torchs_stream_is_not_switched_to_itself(emulated_torch, monkeypatch):
+    """That would make a context on its current GPU, which need not be the parameters'."""
+    monkeypatch.delattr(torch.cuda, "stream")
+    before, buffer = torch.cuda.memory_allocated(), device_for((CUDA, 1)).allocate(100)
+    assert torch.cuda.memory_allocated() - before == buffer.nbytes
+
+
 def test_torchs_own_error_says_that_memory_ran_out(torch_gpu):
     torch_gpu.tensor(np.ones(1))
     with pytest.raises(torch.OutOfMemoryError):

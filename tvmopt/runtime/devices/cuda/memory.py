@@ -1,5 +1,6 @@
 """A GPU's memory, in the order of the caller's stream."""
 
+import contextlib
 import ctypes
 import functools
 import weakref
@@ -32,7 +33,9 @@ def _from_torch(torch: Any, index: int, size: int, home: int) -> Allocation:
         # ExternalStream takes 0 to mean any new stream.
         return torch.cuda.ExternalStream(stream, index) if stream else torch.cuda.default_stream(index)
 
-    with torch.cuda.stream(wrapped(home)):
+    # Switching streams also makes a context on torch's current GPU, which may be another process's.
+    is_current = home == torch.cuda.current_stream(index).cuda_stream
+    with contextlib.nullcontext() if is_current else torch.cuda.stream(wrapped(home)):
         owner = [torch.empty(size, dtype=torch.uint8, device=f"cuda:{index}")]
 
     def free(stream: int) -> None:

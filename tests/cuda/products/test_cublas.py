@@ -1,5 +1,7 @@
 """Rules with matrix products. In the emulator, three plain loops stand in for cuBLAS."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,20 @@ def test_the_products_go_to_cublas_on_the_caller_s_stream_without_a_wait(emulato
     before = emulator.variable("products").value
     with emulator.never_waiting(), emulator.other_stream():
         opt.step([grad])
+    assert emulator.variable("products").value == before + 15
+
+
+@pytest.mark.slow
+def test_a_cublas_that_is_loaded_wins_over_a_newer_one(emulator, rng, monkeypatch, tmp_path):
+    unusable = tmp_path / "newer.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", unusable], input=b"int nothing;", check=True)
+    monkeypatch.setattr(driver, "BLAS", (str(unusable), *driver.BLAS))
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setenv("TVMOPT_CACHE", str(tmp_path))
+    weight, grad = (emulator.put(normal(rng, (6, 9))) for _ in range(2))
+    before = emulator.variable("products").value
+    tvmopt.create("muon", [weight]).step([grad])
+    emulator.get(weight)
     assert emulator.variable("products").value == before + 15
 
 

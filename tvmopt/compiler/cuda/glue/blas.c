@@ -14,10 +14,17 @@ static gemm_fn *single_gemm, *double_gemm;
 static void *handles[MOST_DEVICES]; /* our own, so that nobody's setting of TF32 reaches them */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void open_library(void) {
+static void *first_library(int mode) {
   const char *names[] = {TVMOPT_BLAS};
   void *library = NULL;
-  for (size_t i = 0; !library && i < sizeof names / sizeof *names; i++) library = dlopen(names[i], RTLD_NOW);
+  for (size_t i = 0; !library && i < sizeof names / sizeof *names; i++) library = dlopen(names[i], mode);
+  return library;
+}
+
+static void open_library(void) {
+  /* One that the process already uses is known to suit the driver; a newer one on the path may not. */
+  void *library = first_library(RTLD_NOW | RTLD_NOLOAD);
+  if (!library) library = first_library(RTLD_NOW);
   if (!library) return;
   create = dlsym(library, "cublasCreate_v2");
   set_stream = dlsym(library, "cublasSetStream_v2");

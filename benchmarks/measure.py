@@ -67,7 +67,8 @@ def _restart_peak() -> int:
     return _resident("VmRSS")
 
 
-def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner]:
+def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner, int]:
+    """The last result is the peak of resident bytes, up to the end of the first step."""
     workload.reset()
     own = {case.ours: case.storage, RELEASE: {**case.storage, "through": case.ours}}
     options = {**case.hypers, **own.get(name, {})}
@@ -75,6 +76,7 @@ def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner]:
     workload.new_gradients()
     for _ in range(1 + case.idle_steps):
         stepper.step()
+    peak = _resident("VmHWM")  # before the check, whose temporaries are not the optimizer's
     if not workload.stepped(stepper.weights() if stepper.weights else workload.params):
         raise RuntimeError(f"{name} did not update every weight")
 
@@ -88,7 +90,7 @@ def _start(case: Case, name: str, workload: Workload) -> tuple[Stepper, Runner]:
         "passes": Runner(workload.new_gradients, stepper.step),
     }[case.timed]
     runner.turn()  # a compiling peer may compile again on its second step
-    return stepper, runner
+    return stepper, runner, peak
 
 
 def label(rival: Rival) -> str:
@@ -107,7 +109,7 @@ def measure(case: Case, rounds: int) -> Result:
         if rival.name not in (FLOOR, BARE_LOOP):
             name, theirs = label(rival), make(rival.source or case.source, rival.dtype or case.dtype)
             try:
-                _, runners[name] = _start(case, rival.name, theirs)
+                _, runners[name], _ = _start(case, rival.name, theirs)
                 scales[name] = workload.elements / theirs.elements
             except Exception as error:  # missing, failing to build, or not stepping: the others still count
                 skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -115,9 +117,9 @@ def measure(case: Case, rounds: int) -> Result:
     if case.stated_bytes:  # the compiler's own memory is not the optimizer's
         _start(case, case.ours, Dense([(2,) * workload.params[0].ndim], case.dtype))
     before = _restart_peak()
-    stepper, runners[OURS] = _start(case, case.ours, workload)
+    stepper, runners[OURS], resident = _start(case, case.ours, workload)
     weight_bytes = workload.elements * case.dtype.itemsize
-    peak = 2 * weight_bytes + _resident("VmHWM") - before
+    peak = 2 * weight_bytes + resident - before
 
     updated = weight_bytes + stepper.state_bytes  # read and written; the gradient is only read
     shapes = {FLOOR: None, BARE_LOOP: floor.nearest_shape(updated, weight_bytes)}

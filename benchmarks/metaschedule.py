@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.analysis import estimate_tir_flops
 
 import tvmopt.te
 from tvmopt.compiler import targets
@@ -25,6 +26,7 @@ TRIALS = 64
 _ROUND = 16  # the model ranks candidates from the second round on, where stock waits for 100 trials
 _POPULATION = 128  # a quarter of stock, whose search alone would take minutes
 _TIMED = 0.1  # seconds for each candidate
+_MOST_WORK = 100  # times the definition's operations
 
 
 def _target(threads: int) -> Any:
@@ -41,12 +43,19 @@ def use_threads(count: int) -> None:
 
 @derived_object
 class _Builder(ms.builder.PyBuilder):
-    def __init__(self, built: list[Any]) -> None:
-        self._built = built
+    def __init__(self, built: list[Any], definition: Any) -> None:
+        self._built, self._most = built, _MOST_WORK * estimate_tir_flops(definition)
 
     def build(self, inputs: Sequence[Any]) -> list[Any]:
-        self._built[:] = [tvm.compile(x.mod, x.target).jit()["main"] for x in inputs]
-        return [ms.builder.BuilderResult(str(place), None) for place in range(len(inputs))]
+        self._built.clear()
+        return [self._build(x) for x in inputs]
+
+    def _build(self, candidate: Any) -> Any:
+        # Some candidates repeat a whole sum for each element. Stock times them out, which needs a worker.
+        if estimate_tir_flops(candidate.mod) > self._most:
+            return ms.builder.BuilderResult(None, f"over {_MOST_WORK} times the definition's operations")
+        self._built.append(tvm.compile(candidate.mod, candidate.target).jit()["main"])
+        return ms.builder.BuilderResult(str(len(self._built) - 1), None)
 
 
 @derived_object
@@ -78,7 +87,7 @@ class _Runner(ms.runner.PyRunner):
 
 
 def tune(func: Any, threads: int, trials: int = TRIALS, population: int = _POPULATION) -> tuple[Any, int]:
-    """The best schedule, and how many were measured: fewer than `trials` if the space runs out.
+    """The best schedule, and how many were measured: fewer than `trials` if some were refused or none left.
 
     The records are kept in tvmopt's cache, so the same request is tuned once.
     """
@@ -92,7 +101,8 @@ def tune(func: Any, threads: int, trials: int = TRIALS, population: int = _POPUL
         _search(mod, target, trials, population, unfinished)
         os.rename(unfinished, folder)
     database = ms.database.JSONDatabase(work_dir=str(folder))
-    return database.query_schedule(mod, target, "main"), len(database)
+    measured = database.get_top_k(database.commit_workload(mod), trials)  # leaves out the refused ones
+    return database.query_schedule(mod, target, "main"), len(measured)
 
 
 def _search(mod: Any, target: Any, trials: int, population: int, folder: str) -> None:
@@ -111,7 +121,7 @@ def _search(mod: Any, target: Any, trials: int, population: int, folder: str) ->
         work_dir=folder,
         max_trials_global=trials,
         num_trials_per_iter=min(trials, _ROUND),
-        builder=_Builder(built),
+        builder=_Builder(built, mod),
         runner=_Runner(built, arguments),
         cost_model=ms.cost_model.XGBModel(num_warmup_samples=_ROUND, num_tuning_cores=1),
         measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],

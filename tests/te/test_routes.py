@@ -71,6 +71,12 @@ def test_under_stock_metaschedule(rule, options):
     routes.check_steps(routes.compiled(best.mod), rule, options, SHAPE)
 
 
+@pytest.mark.slow
+def test_candidates_that_repeat_a_sum_for_each_element_are_not_timed():
+    _, measured = metaschedule.tune(definition("lamb", {}, (2**14,)), threads=1, trials=16, population=32)
+    assert 0 < measured < 16
+
+
 @cases(1, always=("lamb", "rowwise_adagrad"))
 def test_under_dlight(rule, options):
     mod = routes.under_dlight(definition(rule, options), A100)

@@ -21,6 +21,9 @@ Index = Mapping[int, Expr]  # by the weight's dimension
 _IS_MEAN = {"tensor_sum": False, "global_sum": False, "row_mean": True, "column_mean": True}
 # TVM walks an expression as a tree, so sharing costs exponential time. A value this large gets a stage too.
 _LARGEST_TREE = 500
+# MetaSchedule tiles a mean that reads a coefficient as if it were a matrix product, then moves the mean's
+# only user into the tile, and raises if that user reads another stage. It leaves a tiled block alone.
+_NOT_TO_TILE = {"meta_schedule.tiling_structure": "SR"}
 _PER = {axes: per for per, axes in AXES.items()}
 
 
@@ -86,10 +89,14 @@ class Stages:
             *(index[place] if place in kept else 0 for place in (kept if len(kept) == rank else range(rank)))
         )
 
-    def _compute(self, name: str, axes: Axes, body: Callable[[Index], Any], shape: Any = None) -> Any:
+    def _compute(
+        self, name: str, axes: Axes, body: Callable[[Index], Any], shape: Any = None, attrs: Any = None
+    ) -> Any:
         shape = shape_of(axes, self._shape, self._row_axes) if shape is None else shape
         places = range(len(shape)) if len(shape) == len(self._shape) else self._dimensions(axes)
-        return te.compute(shape, lambda *index: body(dict(zip(places, index, strict=False))), name=name)
+        return te.compute(
+            shape, lambda *index: body(dict(zip(places, index, strict=False))), name, attrs=attrs
+        )
 
     def _has_stage(self, node: Node, within: Axes) -> bool:
         narrower = node.axes != within and within not in Axes.TENSORS
@@ -159,7 +166,8 @@ class Stages:
             return te.sum(term, axis=list(inner.values())) if inner else term
 
         if (node, "sum") not in self._made:
-            self._made[node, "sum"] = self._compute(self._name(node.op), node.axes, body)
+            attrs = _NOT_TO_TILE if _IS_MEAN[node.op] else None
+            self._made[node, "sum"] = self._compute(self._name(node.op), node.axes, body, attrs=attrs)
         total = self._at(self._made[node, "sum"], node.axes, index)
         count = math.prod(map(int, sizes.values()))
         return tirx.Div(total, expressions.constant(count or 1, "float64")) if _IS_MEAN[node.op] else total

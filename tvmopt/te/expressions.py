@@ -17,7 +17,10 @@ def constant(value: float, dtype: str) -> Expr:
 
 
 def _bits(x: Expr) -> Expr:
-    return tirx.reinterpret(str(x.ty).replace("float", "int"), x)
+    integer = str(x.ty).replace("float", "int")
+    if isinstance(x, tirx.FloatImm):  # TVM's CUDA would take the address of the call that spells a NaN
+        return tirx.const(int(np.array(x.value, str(x.ty)).view(integer)), integer)
+    return tirx.reinterpret(integer, x)
 
 
 def is_nan(x: Expr) -> Expr:

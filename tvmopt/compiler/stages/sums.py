@@ -14,7 +14,7 @@ from .element import Element
 from .lines import Line, Place
 from .workspace import Workspace
 
-Terms = Callable[[Place], Iterable[Value]]
+Terms = Callable[[Place], Sequence[Value]]
 
 
 class Fold:
@@ -57,16 +57,17 @@ class Reader:
 def _terms(element: Element, reductions: Sequence[Node], stage: int = 0) -> Terms:
     """It also writes what the products of `stage` need."""
 
-    def terms(place: Place) -> Iterable[Value]:
+    def terms(place: Place) -> Sequence[Value]:
         evaluate = element.evaluation(place)
         for node, array in element.held(stage).items():
             array.store(place.line.start + place.offset, evaluate(node).spread(place.lanes))
-        return map(evaluate, [node.args[0] for node in reductions])
+        # All before any is added: the order decides what LLVM fuses, and so the last bit in float64.
+        return [evaluate(node.args[0]) for node in reductions]
 
     return terms
 
 
-def _norm_terms(place: Place) -> Iterable[Value]:
+def _norm_terms(place: Place) -> Sequence[Value]:
     """The gradient's square, and a term that is NaN unless the gradient is finite."""
     gradient = place.gradient().to("float64")
     return gradient * gradient, gradient * 0.0
@@ -140,8 +141,8 @@ def _adding_columns(
             space.rows[mean].store(line.row, term.to("float64"))
     first, opens = space.piece(line.row) * space.width, space.opens_piece(line.row)
 
-    def others(place: Place) -> Iterable[Value]:
-        found, index = list(terms(place)), first + place.offset
+    def others(place: Place) -> Sequence[Value]:
+        found, index = terms(place), first + place.offset
         for mean, term in zip(summed, found, strict=False):
             so_far = opens.select(0.0, space.sums[mean].load(index, place.lanes))
             space.sums[mean].store(index, so_far + term.to("float64"))

@@ -66,7 +66,10 @@ def muon(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:
         "momentum": nonnegative(0.95),
         "beta2": Hyper(0.95, low=0, below=1),
     },
-    states={**_MOMENTUM, "second_momentum_buffer": State(nonnegative=True, per_row=True)},
+    states={
+        "momentum_buffer": State(min_bits=16),  # rounding noise would count in the size of a quiet row
+        "second_momentum_buffer": State(nonnegative=True, per_row=True),
+    },
     keepdims=True,
 )
 def normuon(w: Expr, g: Expr, s: Inputs, h: Inputs) -> Update:

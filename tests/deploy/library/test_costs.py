@@ -49,8 +49,8 @@ def few():
 
 
 def all_of_them():
-    blocked = [Case(x, {"momentum": 0.9}, "float16", "master", "8bit") for x in ("rmsprop", "normuon")]
-    return [*every_rule_and_format(), *few(), *blocked, Case("muon", {}), Case("ademamix", {}, state="8bit")]
+    narrow = [Case(x, {"momentum": 0.9}, "float16", "master", "8bit") for x in ("rmsprop", "muon", "normuon")]
+    return [*every_rule_and_format(), *few(), *narrow, Case("muon", {}), Case("ademamix", {}, state="8bit")]
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,14 @@ def assert_within(actual, expected, bound, what):
     )
 
 
+# The states that docs/precision.md says are kept in bfloat16 instead, for its range.
+_NEVER_FLOAT16 = {
+    "prodigy": ("exp_avg", "exp_avg_sq", "s"),
+    "rprop": ("prev", "step_size"),
+    "transformers.adafactor": ("exp_avg",),
+}
+
+
 class Checked:
     """An optimizer of one parameter. Each step is compared with a float64 step from the same stored values.
 
@@ -158,6 +166,8 @@ class Checked:
     def rounding(self, name, expected, stored):
         if name != "weight":
             state = self.storage.get("state", "float32")
+            if state == "float16" and name in _NEVER_FLOAT16.get(self.ref.rule, ()):
+                state = "bfloat16"
             return 2.0**-126 + (0 if state == "float32" else spacing(expected, state))
         if self.weight.itemsize > 2 or "weight_master" in stored:
             return 0

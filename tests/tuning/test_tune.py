@@ -13,7 +13,7 @@ from tvmopt.builder import bundle, logs
 from tvmopt.builder.log import Log
 from tvmopt.builder.space import Space
 from tvmopt.compiler.front.kernel import describe
-from tvmopt.rules import State, rule
+from tvmopt.rules import State, registry, rule
 from tvmopt.runtime.abi.spec import Spec
 from tvmopt.runtime.tools import rounds
 from tvmopt.tuning import search, session
@@ -210,4 +210,5 @@ def test_the_benchmark_prints_both_tables(capsys, monkeypatch):
     benchmark.main(["--kernel", "sgd_momentum_f32", "--trials", "2", "--seeds", "1", "--threads", "1"])
     printed = capsys.readouterr().out
     assert re.search(r"`sgd_momentum_f32` \| default \| .*\) (\| [\d.]+× ){4}\| \d+% \|", printed)
-    assert f"| `sgd_momentum_f32` | 2 of {SPACE.builds} | " in printed
+    space = Space(HOST, describe(registry.find("sgd"), Spec("sgd", ("momentum",))).layout)
+    assert f"| `sgd_momentum_f32` | 2 of {space.builds} | " in printed

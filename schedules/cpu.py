@@ -64,7 +64,10 @@ def space(native_lanes: int, layout: "Layout | None" = None) -> dict[str, list[i
 def default(native_lanes: int) -> Knobs:
     # Two registers of float32 fill one of 16-bit values.
     knobs = Knobs(lanes=2 * native_lanes, unroll=1, prefetch=256, tile=1 << 18, grain=1 << 15)
-    return replace(knobs, flushing=0) if native_lanes == 16 else knobs  # AVX-512 selects for free
+    if native_lanes != 16:
+        return knobs
+    # AVX-512 selects for free. Zen 4 loses a tenth by prefetching further, and Ice Lake gains nothing.
+    return replace(knobs, flushing=0, prefetch=128)
 
 
 def unscheduled(native_lanes: int) -> Knobs:
